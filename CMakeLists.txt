@@ -24,13 +24,13 @@ llmtrain_layer(device PUBLIC llmtrain_core PRIVATE Kokkos::kokkos OpenMP::OpenMP
 llmtrain_layer(kernels PUBLIC llmtrain_device PRIVATE Eigen3::Eigen oneDNN)
 llmtrain_layer(parallel PUBLIC llmtrain_device MPI::MPI_C)
 llmtrain_layer(io PUBLIC llmtrain_parallel nlohmann_json::nlohmann_json
-               PRIVATE HDF5::HDF5 ZLIB::ZLIB PkgConfig::zstd)
+               PRIVATE HDF5::HDF5 ZLIB::ZLIB PkgConfig::zstd PkgConfig::zip)
 llmtrain_layer(data PUBLIC llmtrain_deck llmtrain_io
                PRIVATE simdjson::simdjson PkgConfig::pcre2 PkgConfig::utf8proc PkgConfig::xxhash
                        OpenMP::OpenMP_CXX)
 llmtrain_layer(model PUBLIC llmtrain_kernels llmtrain_data)
 llmtrain_layer(train PUBLIC llmtrain_model)
-llmtrain_layer(recipes PUBLIC llmtrain_train)
+llmtrain_layer(recipes PUBLIC llmtrain_train PRIVATE Eigen3::Eigen)
 include(cmake/Kernels.cmake)
 include(cmake/Nccl.cmake)
 include(cmake/Cudnn.cmake)

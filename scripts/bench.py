@@ -25,13 +25,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import fetch
+from gpu_cases import PUBLISHED_WORK
 from project import ROOT, require
 
 ROWS, SEQ_LEN = 4, 512
-CASES = ["maskllm", "pretrain", "tokenize"]
+CASES = ["maskllm", "pretrain", "priors", "tokenize"]
+PRIORS = ["wanda", "sparsegpt", "sparsegpt_update"]
 LAYOUTS = ["threads", "ranks"]
 SHAPES = ROOT / "inputs/shapes"
-TOKENIZERS = {
+REAL_MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
@@ -83,7 +85,7 @@ def time_llmtrain(binary: Path, recipe: str, shape: str, layout: str, draws: int
     program, launch = launcher(layout)
     overrides = ["run.benchmark=T", "data.mock=T"]
     if draws is not None:
-        overrides.append(f"maskllm.draws={draws}")
+        overrides += [f"maskllm.draws={draws}", *PUBLISHED_WORK]
         program += f", draws = {draws}"
     with tempfile.TemporaryDirectory() as folder:
         deck = write_deck(Path(folder), recipe, shape)
@@ -144,6 +146,26 @@ def training_case(args: argparse.Namespace, recipe: str, shape: str) -> str:
     return training_table(f"{recipe}, {shape}", ours, peers)
 
 
+def priors_case(args: argparse.Namespace, shape: str) -> str:
+    model = fetch.download(REAL_MODELS[shape], fetch.CONFIG_FILES + fetch.WEIGHT_FILES)
+    calibration = [f"--rows={args.calibration_rows}", f"--seq={SEQ_LEN}"]
+    rows = []
+    for prior in args.priors:
+        peer = [sys.executable, str(ROOT / "scripts/prune_peer.py"), prior, str(model)]
+        baseline = json.loads(run([*peer, *calibration]))["seconds"]
+        overrides = [f"model.path={model}", "model.init=pretrained", "data.mock=T"]
+        overrides += [f"maskllm.prior={prior}", f"maskllm.calibration_rows={args.calibration_rows}"]
+        with tempfile.TemporaryDirectory() as folder:
+            deck = write_deck(Path(folder), "maskllm", shape)
+            start = time.perf_counter()
+            run([args.binary, deck, f"run.dir={folder}/run", "schedule.steps=0", *overrides])
+            seconds = time.perf_counter() - start
+        rows.append([prior, f"{baseline:.1f}", f"{seconds:.1f}", f"{baseline / seconds:.2f}x"])
+    title = f"priors, {shape}, {args.calibration_rows} x {SEQ_LEN} tokens, in seconds"
+    columns = ["Prior", "PyTorch, pruning only", "llmtrain, whole command", "Speed"]
+    return table(title, columns, rows)
+
+
 def documents(text: str, size: int) -> Iterator[str]:
     """JSON lines of 16 paragraphs each, repeating the text until they hold `size` bytes."""
     paragraphs = itertools.cycle(text.splitlines(keepends=True))
@@ -156,7 +178,7 @@ def documents(text: str, size: int) -> Iterator[str]:
 def tokenizing_case(args: argparse.Namespace, shape: str) -> str:
     run([ROOT / "scripts/sample-text.sh"])
     text = (ROOT / "datasets/quickstart.txt").read_text(encoding="utf-8")
-    tokenizer = fetch.download(TOKENIZERS[shape], fetch.CONFIG_FILES + fetch.TOKENIZER_FILES)
+    tokenizer = fetch.download(REAL_MODELS[shape], fetch.CONFIG_FILES + fetch.TOKENIZER_FILES)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "documents.jsonl")
         source.write_text("".join(documents(text, args.text_mib << 20)))
@@ -192,7 +214,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
     shapes = sorted(file.stem for file in SHAPES.glob("*.json"))
-    parser.add_argument("--shapes", nargs="+", choices=shapes, default=list(TOKENIZERS))
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=list(REAL_MODELS))
     parser.add_argument("--draws", nargs="+", type=int, default=[1, 4], help="for maskllm")
     parser.add_argument(
         "--layouts",
@@ -201,6 +223,8 @@ def parse_arguments() -> argparse.Namespace:
         default=LAYOUTS,
         help="one rank with a thread per core, or a rank per core",
     )
+    parser.add_argument("--priors", nargs="+", choices=PRIORS, default=PRIORS)
+    parser.add_argument("--calibration-rows", type=int, default=32, help="for priors")
     parser.add_argument("--text-mib", type=int, default=64, help="how much to tokenise")
     binary = os.environ.get("LLMTRAIN", ROOT / "build/llmtrain")
     parser.add_argument("--binary", type=Path, default=binary)
@@ -209,8 +233,8 @@ def parse_arguments() -> argparse.Namespace:
     args.binary = args.binary.resolve()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(CASES)}")
-    if "tokenize" in args.cases and not set(args.shapes) <= set(TOKENIZERS):
-        parser.error(f"tokenize has only the shapes {', '.join(TOKENIZERS)}; name the other cases")
+    if {"priors", "tokenize"} & set(args.cases) and not set(args.shapes) <= set(REAL_MODELS):
+        parser.error(f"priors and tokenize need {' or '.join(REAL_MODELS)}; name the other cases")
     if not args.binary.exists():
         parser.error(f"{args.binary} does not exist; run scripts/build.sh")
     return args
@@ -223,6 +247,8 @@ def main() -> None:
     for case, shape in itertools.product(args.cases, args.shapes):
         if case == "tokenize":
             print(tokenizing_case(args, shape), flush=True)
+        elif case == "priors":
+            print(priors_case(args, shape), flush=True)
         else:
             print(training_case(args, case, shape), flush=True)
 

@@ -13,7 +13,7 @@ help_if_asked "$@"
 system_packages g++ cmake ninja-build pkg-config ccache libopenmpi-dev openmpi-bin \
   libhdf5-openmpi-dev libeigen3-dev libtrilinos-kokkos-dev libdnnl-dev nlohmann-json3-dev \
   libsimdjson-dev libfmt-dev libcli11-dev libpcre2-dev libutf8proc-dev zlib1g-dev libzstd-dev \
-  libxxhash-dev librandom123-dev libgtest-dev libgmock-dev
+  libzip-dev libxxhash-dev librandom123-dev libgtest-dev libgmock-dev
 
 nvcc=$(PATH=$PATH:/usr/local/cuda/bin command -v "${CUDACXX:-nvcc}" || true)
 cuda=${LLMTRAIN_CUDA:-$([[ -n $nvcc ]] && echo ON || echo OFF)}

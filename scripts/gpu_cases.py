@@ -20,6 +20,7 @@ class Small:
 SMALL = [
     # Rounding the weights would change a prior, and so hide the differences that matter.
     Small("maskllm", "llama-3.2-1b", keys=("maskllm.prior=none",)),
+    Small("maskllm", "gpt2-124m", ("fp32",), ("maskllm.noise=1", "maskllm.n=4", "maskllm.m=8")),
     Small("pretrain", "qwen2.5-1.5b"),
     Small("pretrain", "gpt2-124m", ("bf16",), ("model.dropout=0.1", "optimizer.moments=bf16")),
 ]
@@ -53,13 +54,15 @@ class Case:
 
 
 BF16_MOMENTS = ("optimizer.moments=bf16",)
+# The work of the published method, which the targets and the PyTorch baseline are for.
+PUBLISHED_WORK = ("maskllm.prior=none", "maskllm.distillation=0")
 
 # fmt: off
 CASES = [
     Case("maskllm-7b", "maskllm",  "llama-2-7b",   "bf16", 4096, 256, 1, 10_000, 16_000,
-         BF16_MOMENTS),
+         PUBLISHED_WORK + BF16_MOMENTS),
     Case("maskllm-1b", "maskllm",  "llama-3.2-1b", "bf16", 4096,  32, 4,      2,      4,
-         peer_micro_batches=(4, 2), relative=True),
+         PUBLISHED_WORK, peer_micro_batches=(4, 2), relative=True),
     Case("dense-1.5b", "pretrain", "qwen2.5-1.5b", "fp8",  1024, 512, 3, 73_000, 85_000),
     Case("dense-1.5b", "pretrain", "qwen2.5-1.5b", "bf16", 1024, 512, 3, 59_000, 65_000,
          peer_micro_batches=(8,)),

@@ -66,16 +66,21 @@ void TrainingRows::append(Index row, Batch& batch) const {
   append_window(*stream_, window(permuted(row % rows, rows, seed_, row / rows), seq_len_), batch);
 }
 
-ScoringRows::ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len)
-    : stream_(std::move(stream)), seq_len_(seq_len) {}
+ScoringRows::ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
+                         Protocol protocol)
+    : stream_(std::move(stream)), seq_len_(seq_len), protocol_(protocol) {}
 
 Index ScoringRows::size() const {
+  if (protocol_ == Protocol::whole_windows) return stream_->size() / seq_len_;
   return divide_up(std::max<Index>(stream_->size() - 1, 0), seq_len_);
 }
 
 void ScoringRows::append(Index row, Batch& batch) const {
   if (row < 0 || row >= size()) fail("there is no row {} among {} to score", row, size());
-  append_window(*stream_, window(row, seq_len_).intersect({0, stream_->size() - 1}), batch);
+  const Range tokens = window(row, seq_len_);
+  const Index last_target =
+      (protocol_ == Protocol::whole_windows ? tokens.end : stream_->size()) - 1;
+  append_window(*stream_, tokens.intersect({0, last_target}), batch);
 }
 
 }  // namespace llmtrain::data

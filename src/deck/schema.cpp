@@ -24,7 +24,9 @@ template <class T>
 void bind_variable(Declaration& key, std::optional<T>& variable) {
   set_kind<T>(key, Shape::optional);
   key.get = [&variable] { return std::vector<Scalar>(variable ? 1 : 0, variable.value_or(T{})); };
-  key.set = [&variable](std::span<const Scalar> values) { variable = std::get<T>(values[0]); };
+  key.set = [&variable](std::span<const Scalar> values) {
+    variable = values.empty() ? std::nullopt : std::optional(std::get<T>(values[0]));
+  };
 }
 
 template <class T>
@@ -99,6 +101,15 @@ void Schema::read(const Deck& deck,
                   std::span<const std::pair<std::string, std::string>> elsewhere) {
   check_names(*deck.contents_, names(), elsewhere);
   read_known(deck);
+}
+
+void Schema::restore(const Setting& setting) {
+  const auto key = std::ranges::find(keys_, setting.name, &Declaration::name);
+  if (key == keys_.end()) fail("the key {} is not declared", setting.name);
+  if (setting.value.empty()) return (*key)->set({});
+  const auto parts = split(setting.name, '.');
+  const std::string text = fmt::format("&{} {} = {} /", parts[0], parts[1], setting.value);
+  assign(**key, *Deck::parse(text, file_name_).contents_);
 }
 
 bool Schema::given(std::string_view name) const { return declared(name).given_at.has_value(); }

@@ -20,7 +20,8 @@ class RowStep {
 
   [[nodiscard]] LLMTRAIN_KERNEL bool is_due() const { return finite_; }
 
-  LLMTRAIN_KERNEL void take(Lanes at, const Pack& raw_gradient) const {
+  /// Returns the new value.
+  LLMTRAIN_KERNEL Pack take(Lanes at, const Pack& raw_gradient) const {
     auto* value = row_of<float>(step_.value, row_);
     auto* mean = row_of<Moment>(step_.mean, row_);
     auto* variance = row_of<Moment>(step_.variance, row_);
@@ -28,7 +29,8 @@ class RowStep {
     Pack m = step_.beta1 * at.load(mean) + step_.one_minus_beta1 * gradient;
     Pack v = step_.beta2 * at.load(variance) + step_.one_minus_beta2 * gradient * gradient;
     const Pack deviation = (step_.variance_correction * v).sqrt() + step_.epsilon;
-    at.store(value, step_.shrink * at.load(value) - step_.step_size * m / deviation);
+    Pack stepped = step_.shrink * at.load(value) - step_.step_size * m / deviation;
+    at.store(value, stepped);
     if constexpr (std::is_same_v<Moment, Bf16>) {
       // Rounded to nearest, a moment would ignore every change below 1/256 of itself.
       draw_lanes(step_.rounding, step_.first_row + row_, at.first, [&](int i, RandomBits bits) {
@@ -38,6 +40,7 @@ class RowStep {
     }
     at.store(mean, m);
     at.store(variance, v);
+    return stepped;
   }
 
  private:

@@ -36,17 +36,41 @@ struct LossOfRow {
 };
 
 template <class T>
+class ScaledSoftmax {
+ public:
+  LLMTRAIN_KERNEL ScaledSoftmax(const Tensor& logits, const Tensor& sums, Index row, float scale)
+      : logits_(row_of<T>(logits, row)),
+        largest_(row_of<float>(sums, row)[largest_logit]),
+        per_exponential_(scale / row_of<float>(sums, row)[exponential_sum]) {}
+
+  LLMTRAIN_KERNEL Pack operator()(Lanes at) const {
+    return exponential(at.load(logits_) - largest_) * per_exponential_;
+  }
+
+ private:
+  const T* logits_;
+  float largest_;
+  float per_exponential_;
+};
+
+template <class T>
 struct BackwardRow {
   static LLMTRAIN_KERNEL void apply(const CrossEntropyBackward& op, Team team, Index row) {
     T* logits = row_of<T>(op.logits, row);
-    const float largest = row_of<float>(op.sums, row)[largest_logit];
+    const SoftTargets& soft = op.soft_targets;
     const float weight = op.scale * *row_of<float>(op.weights, row);
-    const float per_exponential = weight / row_of<float>(op.sums, row)[exponential_sum];
+    const float label_weight = weight * (1 - soft.share);
+    const ScaledSoftmax<T> predicted(op.logits, op.sums, row, weight);
+    const ScaledSoftmax<T> taught =
+        soft.share > 0 ? ScaledSoftmax<T>(soft.logits, soft.sums, row, weight * soft.share)
+                       : predicted;
     const Index target = *row_of<std::int32_t>(op.targets, row) - op.first_class;
     team.for_each(op.logits.columns, [&](Lanes at) {
       const auto target_lane = static_cast<int>(target - at.first);
-      const Pack one_hot = lanewise([&](int i) { return i == target_lane ? weight : 0.0F; });
-      at.store(logits, exponential(at.load(logits) - largest) * per_exponential - one_hot);
+      const Pack one_hot = lanewise([&](int i) { return i == target_lane ? label_weight : 0.0F; });
+      Pack gradient = predicted(at) - one_hot;
+      if (soft.share > 0) gradient -= taught(at);
+      at.store(logits, gradient);
     });
   }
 };

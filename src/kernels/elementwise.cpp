@@ -40,6 +40,17 @@ struct CombineRow {
   }
 };
 
+struct ZerosRow {
+  static LLMTRAIN_KERNEL void apply(const CopyZeros& op, Team team, Index row) {
+    auto* values = row_of<float>(op.values, row);
+    team.for_each(op.values.columns, [&](Lanes at) {
+      const Pack pattern = at.load(row_of<float>(op.pattern, row));
+      const Pack old = at.load(values);
+      at.store(values, lanewise([&](int i) { return pattern.coeff(i) == 0 ? 0 : old.coeff(i); }));
+    });
+  }
+};
+
 }  // namespace
 
 void Fill::run(const Queue& queue) const {
@@ -50,6 +61,10 @@ void Fill::run(const Queue& queue) const {
 
 void FillNormal::run(const Queue& queue) const {
   launch<NormalRow>(queue, *this, out.rows, out.columns);
+}
+
+void CopyZeros::run(const Queue& queue) const {
+  launch<ZerosRow>(queue, *this, values.rows, values.columns);
 }
 
 void Combine::run(const Queue& queue) const {

@@ -39,6 +39,16 @@ struct Total {
   }
 };
 
+struct TotalsRow {
+  static LLMTRAIN_KERNEL void apply(const AddToTotals& op, Team team, Index row) {
+    team.for_each(op.in.columns, [&](Lanes at) {
+      const float* in = row_of<float>(op.in, row) + at.first;
+      double* totals = row_of<double>(op.totals, row) + at.first;
+      for (int i = 0; i < at.count; ++i) totals[i] += in[i];
+    });
+  }
+};
+
 template <class T>
 struct SumPatch {
   static LLMTRAIN_KERNEL void apply(const SumBands& op, Team team, Index number) {
@@ -61,6 +71,10 @@ struct AddPatch {
 void RowSums::run(const Queue& queue) const { launch<SumsOfRow>(queue, *this, in); }
 
 void AddToTotal::run(const Queue& queue) const { launch<Total>(queue, *this, 1, in.elements()); }
+
+void AddToTotals::run(const Queue& queue) const {
+  launch<TotalsRow>(queue, *this, in.rows, in.columns);
+}
 
 void SumBands::run(const Queue& queue) const {
   with_storage(in.type,

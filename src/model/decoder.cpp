@@ -71,6 +71,10 @@ Decoder::Decoder(device::Device& device, Config config, const Capacity& capacity
         allocate(DType::f32, capacity.sequence, 2 * std::ssize(config_.rotary->frequencies));
   }
   if (!capacity.backward) return;
+  if (capacity.teacher) {
+    teacher_logits_ = allocate(logits_.type, chunk, logits_.columns);
+    teacher_sums_ = allocate(DType::f32, chunk, logit_sums_.columns);
+  }
   d_normed_ = per_token(config_.width);
   const Index widest = std::max({config_.width, config_.qkv_width(), config_.mlp_in_width()});
   d_wide_ = per_token(widest);

@@ -2,6 +2,10 @@
 
 namespace llmtrain::model {
 
+double forward_flops_per_token(const Config& config, Index sequence) {
+  return training_flops_per_token(config, sequence, any_parameter) / 3;
+}
+
 double training_flops_per_token(const Config& config, Index sequence,
                                 const ParameterFilter& trained) {
   const Parameters parameters(config);

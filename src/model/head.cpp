@@ -11,25 +11,37 @@ using kernels::Matmul;
 using kernels::plain;
 using kernels::transposed;
 
-Tensor Decoder::scored_states(const Pass& pass, const Tensor& in) const {
+Tensor Decoder::scored_states(const Pass& pass, const Tensor& in, const Tensor& room) const {
   const Steps steps(*this, pass);
-  const Tensor states = branch_.first_rows(pass.batch.targets.rows);
+  const Tensor states = room.first_rows(pass.batch.targets.rows);
   device_.run(kernels::GatherRows{steps.norm(parameters_.final_norm, steps.live(in)),
                                   pass.batch.scored_tokens, states});
   return states;
 }
 
+void Decoder::predict(Weights& weights, const Tensor& states, const Tensor& targets,
+                      const Tensor& logits, const Tensor& sums) const {
+  const Lease head(weights, parameters_.head);
+  device_.run(Matmul{.left = plain(states), .right = transposed(*head), .out = logits});
+  device_.run(kernels::LogitSums{logits, 0, targets, sums});
+}
+
 void Decoder::logits(const Pass& pass, Tensor in, Tensor out) const {
-  const Tensor states = scored_states(pass, in);
+  const Tensor states = scored_states(pass, in, branch_);
   const Lease head(pass.weights, parameters_.head);
   device_.run(Matmul{
       .left = plain(states), .right = transposed(*head), .out = out.first_rows(states.rows)});
 }
 
-void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in,
-                   float loss_scale) const {
+void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, float loss_scale,
+                   const Teacher* teacher) const {
   const Steps steps(*this, pass);
-  const Tensor states = scored_states(pass, in);
+  // First, since the backward pass needs the statistics of the latest norm.
+  const Tensor teacher_states = teacher == nullptr
+                                    ? Tensor{}
+                                    : scored_states({pass.batch, teacher->weights, pass.boundaries},
+                                                    teacher->top, teacher->top);
+  const Tensor states = scored_states(pass, in, branch_);
   const Lease head(pass.weights, parameters_.head);
   const bool trains_head = d_in && steps.wants(parameters_.head);
   GradientSink::Target d_head =
@@ -43,12 +55,19 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in,
     const Tensor weights = pass.batch.loss_weights.row_range(chunk);
     const Tensor logits = logits_.block({0, x.rows}, {0, config_.vocabulary});
     const Tensor sums = logit_sums_.first_rows(x.rows);
-    device_.run(Matmul{.left = plain(x), .right = transposed(*head), .out = logits});
-    device_.run(kernels::LogitSums{logits, 0, targets, sums});
+    predict(pass.weights, x, targets, logits, sums);
     device_.run(kernels::CrossEntropy{sums, weights, losses.row_range(chunk)});
     if (!d_in) continue;
 
-    device_.run(kernels::CrossEntropyBackward{logits, 0, targets, sums, weights, loss_scale});
+    kernels::SoftTargets taught;
+    if (teacher != nullptr) {
+      taught = {teacher_logits_.block({0, x.rows}, {0, config_.vocabulary}),
+                teacher_sums_.first_rows(x.rows), teacher->share};
+      predict(teacher->weights, teacher_states.row_range(chunk), targets, taught.logits,
+              taught.sums);
+    }
+    device_.run(
+        kernels::CrossEntropyBackward{logits, 0, targets, sums, weights, loss_scale, taught});
     if (trains_head) {
       device_.run(Matmul{.left = transposed(logits),
                          .right = plain(x),

@@ -63,6 +63,7 @@ void Decoder::Steps::multiply(Matmul product, ParameterId weight, bool transpose
 }
 
 void Decoder::Steps::linear(const Affine& ids, const Tensor& in, const Tensor& out) const {
+  pass_.boundaries.multiply(ids.weight, in);
   const Lease bias(pass_.weights, ids.bias);
   Matmul product{.left = plain(in), .out = out, .bias = *bias};
   if (pass_.fp8) {

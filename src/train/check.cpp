@@ -80,7 +80,9 @@ void run_check(Job& job, const Hypothesis& hypothesis) {
     job.schema().refuse("data.files", "there is nothing to train on; name a source");
   const data::SourceSurvey sources =
       data::survey_sources(settings.data, job.schema(), job.vocabulary());
-  RunFolder(job, {}).inspect();
+  const RunFolder folder(job, {});
+  folder.inspect();
+  if (folder.checkpoint_steps().empty()) job.recipe().check_start(job.base(), job.schema(), {});
   const Machine machine = imagine(job, hypothesis);
   const Plan plan = make_plan(job, machine, Use::training);
   job.record_micro_batch(plan.shape.rows);

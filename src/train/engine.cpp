@@ -1,15 +1,6 @@
 #include "train/engine.hpp"
 
 namespace llmtrain::train {
-namespace {
-
-model::ParameterFilter gradient_filter(const Job& job, Use use) {
-  if (use != Use::training) return {};
-  return
-      [&job](const model::Parameter& parameter) { return job.recipe().needs_gradient(parameter); };
-}
-
-}  // namespace
 
 std::unique_ptr<Engine> Engine::start(const Job& job, const Machine& machine, const Plan& plan) {
   const parallel::Grid& grid = machine.grid;
@@ -42,13 +33,13 @@ Engine::Engine(const Job& job, const Plan& plan, std::unique_ptr<device::Device>
     : device(std::move(opened)),
       collectives(std::move(connected)),
       network({*device, ranks, *collectives}, job.base(), plan.shape,
-              gradient_filter(job, plan.use)),
+              plan.use == Use::training ? job.recipe().objective() : Objective{}),
       optimizer({*device, ranks, *collectives}, job.settings().optimizer, plan.placement,
                 plan.use == Use::training),
       totals(*device, ranks) {
   if (plan.use == Use::base_model) return;
-  recipe = job.recipe().build({job.settings(), job.base(), ranks, *device, network, optimizer,
-                               totals, plan.use == Use::training});
+  recipe = job.recipe().build({job.settings(), job.base(), ranks, *collectives, *device, network,
+                               optimizer, totals, plan.use == Use::training});
 }
 
 }  // namespace llmtrain::train

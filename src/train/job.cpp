@@ -59,12 +59,28 @@ Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes) {
   if (!settings_.run.dir)
     settings_.run.dir = "runs" / std::filesystem::path(deck.file_name()).stem();
   if (folder().empty()) schema_.refuse("run.dir", "name a folder");
-  settings_.schedule.complete(schema_);
+  settings_.schedule.complete_length(schema_);
   settings_.data.validate(schema_);
   check_restart_keys();
   base_ = std::make_unique<model::Source>(settings_.model, schema_, seed());
   fit_rows_to_model();
-  recipe_->validate(settings_, *base_, schema_);
+  recipe_->complete(settings_, *base_, schema_);
+  if (settings_.schedule.steps) record_length(*settings_.schedule.steps);
+}
+
+void Job::record_length(Index updates) {
+  settings_.schedule.complete_rates(schema_, recipe_->default_rate(updates));
+}
+
+void Job::adopt(const std::map<std::string, std::string>& saved_settings) {
+  for (const deck::Setting& setting : schema_.settings()) {
+    const std::string& key = setting.name;
+    const bool shapes_state = key.starts_with(settings_.run.recipe + ".") ||
+                              key == "schedule.steps" || key == "schedule.global_batch";
+    if (shapes_state && !setting.restart_may_change && saved_settings.contains(key))
+      schema_.restore({key, saved_settings.at(key)});
+  }
+  recipe_->complete(settings_, *base_, schema_);
 }
 
 void Job::fit_rows_to_model() {
@@ -100,13 +116,27 @@ data::Vocabulary Job::vocabulary() const {
 }
 
 double Job::flops_per_token() const {
-  return model::training_flops_per_token(
-      base_->config(), seq_len(),
-      [&](const model::Parameter& parameter) { return recipe_->needs_gradient(parameter); });
+  const Objective objective = recipe_->objective();
+  const double forward = model::forward_flops_per_token(base_->config(), seq_len());
+  if (!objective.needs_gradient) return forward;
+  return model::training_flops_per_token(base_->config(), seq_len(), objective.needs_gradient) +
+         (objective.distillation > 0 ? forward : 0);
 }
 
 data::Corpus Job::open_corpus(data::Need need, const parallel::Communicator& ranks) const {
   return data::open_corpus(settings_.data, schema_, vocabulary(), seed(), need, ranks);
+}
+
+data::ScoringRows Job::scoring_rows(const std::shared_ptr<const data::TokenStream>& stream) const {
+  const bool whole_windows = settings_.validation.protocol == "whole_windows";
+  if (whole_windows && (seq_len() < 2 || stream->size() < seq_len())) {
+    schema_.refuse("validation.protocol",
+                   fmt::format("{} held-out tokens and data.seq_len = {} leave nothing to score; "
+                               "use 'every_token'",
+                               stream->size(), seq_len()));
+  }
+  return {stream, seq_len(),
+          whole_windows ? data::Protocol::whole_windows : data::Protocol::every_token};
 }
 
 std::vector<deck::KeyDescription> describe_keys(std::span<const RecipeEntry> recipes) {

@@ -2,7 +2,6 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
-#include "llmtrain/model/export.hpp"
 #include "train/gradient_sums.hpp"
 #include "train/saved_activations.hpp"
 #include "train/working_weights.hpp"
@@ -10,17 +9,19 @@
 namespace llmtrain::train {
 
 Network::Network(const Replica& replica, const model::Source& base, const Shape& shape,
-                 const model::ParameterFilter& needs_gradient)
+                 Objective objective)
     : device_(replica.device),
       ranks_(replica.ranks),
       base_(base),
       shape_(shape),
+      objective_(std::move(objective)),
       capacity_{shape.type,
                 shape.rows * shape.seq_len,
                 shape.seq_len,
-                static_cast<bool>(needs_gradient),
-                shape.fp8 && needs_gradient,
-                shape.deterministic},
+                static_cast<bool>(objective_.needs_gradient),
+                shape.fp8 && objective_.needs_gradient,
+                shape.deterministic,
+                objective_.distillation > 0},
       decoder_(replica.device, base.config(), capacity_),
       batch_(replica.device, capacity_.tokens),
       weights_(
@@ -32,9 +33,13 @@ Network::Network(const Replica& replica, const model::Source& base, const Shape&
                                    base.config().width)),
       losses_(replica.device.allocate("workspace", DType::f32, capacity_.tokens, 1)) {
   if (!capacity_.backward) return;
-  gradients_ = std::make_unique<GradientSums>(replica, base.parameters(), needs_gradient);
-  d_stream_ =
-      replica.device.allocate("workspace", shape.type, capacity_.tokens, base.config().width);
+  gradients_ =
+      std::make_unique<GradientSums>(replica, base.parameters(), objective_.needs_gradient);
+  d_stream_ = replica.device.allocate("workspace", shape.type, top_.rows, top_.columns);
+  if (!capacity_.teacher) return;
+  teacher_ = std::make_unique<WorkingWeights>(replica, base.parameters(), shape.type,
+                                              objective_.needs_gradient, *weights_);
+  teacher_top_ = replica.device.allocate("workspace", shape.type, top_.rows, top_.columns);
 }
 
 Network::~Network() = default;
@@ -45,17 +50,29 @@ Range Network::own_rows(model::ParameterId id) const {
 
 Tensor Network::own_weights(model::ParameterId id) const { return weights_->own(id); }
 
+Tensor Network::own_teacher_weights(model::ParameterId id) const {
+  return teacher_ ? teacher_->own(id) : Tensor{};
+}
+
 Tensor Network::own_gradient(model::ParameterId id) const {
   return gradients_->sum(id).row_range(own_rows(id));
 }
 
-void Network::read_base(model::ParameterId id, Tensor out) const {
+std::vector<Tensor> Network::idle_memory() const {
+  std::vector<Tensor> tensors;
+  for (model::ParameterId id = 0; gradients_ && id < base_.parameters().size(); ++id) {
+    if (gradients_->wants(id)) tensors.push_back(gradients_->sum(id));
+  }
+  return tensors;
+}
+
+void Network::read_rows(model::ParameterId id, const model::RowReader& read, Tensor out) const {
   const Range own = own_rows(id);
   std::vector<float> values;
   ranks_.agree([&] {
     own.for_each_piece(model::rows_per_transfer(base_.parameters()[id]), [&](Range rows) {
       values.resize(rows.size() * out.columns);
-      base_.read(id, rows, values);
+      read(id, rows, values);
       device_.upload(values, out.row_range(rows.shifted(-own.begin)));
     });
   });
@@ -63,12 +80,22 @@ void Network::read_base(model::ParameterId id, Tensor out) const {
 
 void Network::share_weights(model::ParameterId id) { weights_->share(id); }
 
-void Network::load_base(const model::ParameterFilter& which) {
+void Network::load(const model::ParameterFilter& which, const model::RowReader& read) {
+  load_into(*weights_, which, read);
+}
+
+void Network::load_teacher() {
+  if (teacher_) load_into(*teacher_, objective_.needs_gradient, base_.reader());
+}
+
+void Network::load_into(WorkingWeights& weights, const model::ParameterFilter& which,
+                        const model::RowReader& read) {
+  device_.synchronize();
   Progress progress("loading the model", base_.parameters().size());
   for (model::ParameterId id = 0; id < base_.parameters().size(); ++id, progress.advance(1)) {
     if (!which(base_.parameters()[id])) continue;
-    read_base(id, own_weights(id));
-    share_weights(id);
+    read_rows(id, read, weights.own(id));
+    weights.share(id);
     device_.synchronize();  // no device collective may be pending when MPI is next called
   }
 }
@@ -79,17 +106,57 @@ void Network::load_batch(const data::Rows& data, Range rows) {
   batch_.load(host_batch_);
 }
 
+void Network::for_each_batch(const data::Rows& data, Range rows,
+                             const std::function<void(Range)>& visit) {
+  batch_.draw.reset();
+  rows.for_each_piece(shape_.rows, [&](Range micro_batch) {
+    load_batch(data, micro_batch);
+    visit(Range{0, batch_.size()}.shifted((micro_batch.begin - rows.begin) * shape_.seq_len));
+  });
+}
+
+void Network::embed(const data::Rows& data, Range rows, Tensor stream) {
+  for_each_batch(data, rows, [&](Range tokens) {
+    decoder_.embed({batch_, *weights_, boundaries_}, stream.row_range(tokens));
+  });
+}
+
+void Network::run_block(const data::Rows& data, Range rows, Index layer, Tensor stream, Tensor out,
+                        model::Boundaries& boundaries) {
+  model::BlockSlot slot = activations_->acquire(0);
+  for_each_batch(data, rows, [&](Range tokens) {
+    slot.input = stream.row_range(tokens);
+    decoder_.block({batch_, *weights_, boundaries}, layer, slot,
+                   out ? out.row_range(tokens) : top_);
+  });
+}
+
+void Network::infer(model::Weights& weights, Tensor top) {
+  const model::Pass pass{batch_, weights, boundaries_};
+  model::BlockSlot slot = activations_->acquire(0);
+  slot.input = top;
+  batch_.draw.reset();
+  decoder_.embed(pass, top);
+  for (Index layer = 0; layer < base_.config().layers; ++layer)
+    decoder_.block(pass, layer, slot, top);
+}
+
 void Network::accumulate(const Update& update, Range rows, Totals& totals) {
   const Range own = ranks_.share(rows);
   const Index passes = divide_up(own.size(), shape_.rows);
   const Index top_layer = base_.config().layers - 1;
   const model::Pass pass{batch_, *weights_, boundaries_, gradients_.get(), shape_.fp8};
   SavedActivations& saved = *activations_;
+  std::optional<model::Teacher> teacher;
+  if (teacher_)
+    teacher.emplace(
+        model::Teacher{*teacher_, teacher_top_, static_cast<float>(objective_.distillation)});
   gradients_->begin(passes);
   device_.run(kernels::Fill{losses_});
   for (Index i = 0; i < passes; ++i) {
     const Range micro_batch = own.part(i, passes);
     load_batch(update.data, micro_batch);
+    if (teacher) infer(teacher->weights, teacher->top);
     batch_.draw = {update.seed, update.step,
                    (micro_batch.begin - update.rows.begin) * shape_.seq_len};
     decoder_.embed(pass, saved.acquire(0).input);
@@ -99,7 +166,8 @@ void Network::accumulate(const Update& update, Range rows, Totals& totals) {
       saved.forward_done(layer);
     }
     decoder_.head(pass, top_, losses_, d_stream_,
-                  static_cast<float>(update.loss_scale / update.targets));
+                  static_cast<float>(update.loss_scale / update.targets),
+                  teacher ? &*teacher : nullptr);
     for (Index layer = top_layer; layer >= 0; --layer) {
       const model::BlockSlot& slot = saved.acquire(layer);
       if (layer < top_layer)
@@ -115,22 +183,17 @@ void Network::accumulate(const Update& update, Range rows, Totals& totals) {
 
 Score Network::score(const data::Rows& data, Index rows, const std::string& label) {
   const Range own = ranks_.share({0, rows});
-  const model::Pass pass{batch_, *weights_, boundaries_};
-  const model::BlockSlot& slot = activations_->acquire(0);
   Progress progress(label, own.size());
   Index tokens = 0;
-  batch_.draw.reset();
   scores_.clear();
   scores_.add("loss", losses_.first_rows(0));  // a rank may have no row
   device_.synchronize();
   ranks_.agree([&] {
     own.for_each_piece(shape_.rows, [&](Range micro_batch) {
       load_batch(data, micro_batch);
-      decoder_.embed(pass, slot.input);
-      for (Index layer = 0; layer < base_.config().layers; ++layer)
-        decoder_.block(pass, layer, slot, slot.input);
+      infer(*weights_, top_);
       device_.run(kernels::Fill{losses_});
-      decoder_.head(pass, slot.input, losses_);
+      decoder_.head({batch_, *weights_, boundaries_}, top_, losses_);
       scores_.add("loss", losses_);
       tokens += batch_.targets.rows;
       progress.advance(micro_batch.size());

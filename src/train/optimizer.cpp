@@ -25,26 +25,38 @@ Optimizer::Optimizer(const Replica& replica, OptimizerOptions options, Placement
       training_(training),
       total_squares_(replica.device.allocate("workspace", DType::f64, 1, 1)) {}
 
-Tensor Optimizer::add(const std::string& name, const std::vector<Index>& shape, bool decays,
-                      Tensor memory) {
-  device::Device& device = replica_.device;
+StateArray Optimizer::shard(const std::string& name, const std::vector<Index>& shape,
+                            Tensor memory) {
   const Range rows = replica_.ranks.share({0, shape.front()});
   const Index columns =
       std::accumulate(shape.begin() + 1, shape.end(), Index{1}, std::multiplies{});
   if (!memory)
-    memory = device.allocate("trained state", DType::f32, rows.size(), columns, placement_.values);
-  Trained& array = arrays_.emplace_back(Trained{{name, shape, rows, memory}, decays});
-  if (!training_) return memory;
+    memory = replica_.device.allocate("trained state", DType::f32, rows.size(), columns,
+                                      placement_.values);
+  return {name, shape, rows, memory};
+}
+
+Tensor Optimizer::hold(const std::string& name, const std::vector<Index>& shape) {
+  return held_.emplace_back(shard("value/" + name, shape, {})).values;
+}
+
+Tensor Optimizer::add(const std::string& name, const std::vector<Index>& shape, Treatment treatment,
+                      Tensor memory) {
+  Trained& array = arrays_.emplace_back(Trained{shard(name, shape, memory), treatment});
+  const Tensor values = array.value.values;
+  if (!training_) return values;
+  device::Device& device = replica_.device;
   const DType moment_type = options_.moments == "bf16" ? DType::bf16 : DType::f32;
-  array.mean = device.allocate("moments", moment_type, rows.size(), columns, placement_.moments);
+  array.mean =
+      device.allocate("moments", moment_type, values.rows, values.columns, placement_.moments);
   array.variance =
-      device.allocate("moments", moment_type, rows.size(), columns, placement_.moments);
-  array.squares = device.allocate("workspace", DType::f32, rows.size(), 1);
-  return memory;
+      device.allocate("moments", moment_type, values.rows, values.columns, placement_.moments);
+  array.squares = device.allocate("workspace", DType::f32, values.rows, 1);
+  return values;
 }
 
 std::vector<StateArray> Optimizer::state() const {
-  std::vector<StateArray> state;
+  std::vector<StateArray> state = held_;
   for (const Trained& array : arrays_) {
     for (const auto& [group, values] : {std::pair{"value/", array.value.values},
                                         {"mean/", array.mean},
@@ -54,6 +66,13 @@ std::vector<StateArray> Optimizer::state() const {
     }
   }
   return state;
+}
+
+std::vector<Tensor> Optimizer::idle_memory() const {
+  std::vector<Tensor> tensors;
+  if (!training_ || placement_.moments != device::Memory::device) return tensors;
+  for (const Trained& array : arrays_) tensors.insert(tensors.end(), {array.mean, array.variance});
+  return tensors;
 }
 
 void Optimizer::clear_moments() const {
@@ -79,6 +98,7 @@ void Optimizer::step(const Update& update, const std::vector<Gradient>& gradient
   };
   for (std::size_t i = 0; i < arrays_.size(); ++i) {
     const Trained& array = arrays_[i];
+    const double rate = update.rate * array.treatment.rate_factor;
     gradients[i].apply({
         .value = array.value.values,
         .mean = array.mean,
@@ -91,9 +111,9 @@ void Optimizer::step(const Update& update, const std::vector<Gradient>& gradient
         .one_minus_beta1 = static_cast<float>(1 - options_.beta1),
         .one_minus_beta2 = static_cast<float>(1 - options_.beta2),
         .epsilon = static_cast<float>(options_.eps),
-        .step_size = static_cast<float>(update.rate * correction(options_.beta1)),
+        .step_size = static_cast<float>(rate * correction(options_.beta1)),
         .variance_correction = static_cast<float>(correction(options_.beta2)),
-        .shrink = static_cast<float>(array.decays ? 1 - update.rate * options_.weight_decay : 1),
+        .shrink = static_cast<float>(array.treatment.decays ? 1 - rate * options_.weight_decay : 1),
         .rounding = {update.seed, Purpose::rounding, narrow<std::uint32_t>(i),
                      narrow<std::uint32_t>(update.step)},
         .first_row = array.value.rows.begin,

@@ -181,9 +181,10 @@ class Planner {
       remedies.emplace_back("with more host memory");
     if (!remedies.empty()) return fmt::format("it would fit {}", fmt::join(remedies, ", or "));
     return fmt::format(
-        "no number of ranks would do, since each holds the whole model; use {}devices with more "
+        "no number of ranks would do, since each holds the whole model; use {}{}devices with more "
         "memory",
-        leanest.shape.type == DType::f32 ? "run.precision = 'bf16', or " : "");
+        leanest.shape.type == DType::f32 ? "run.precision = 'bf16', or " : "",
+        job_.recipe().objective().distillation > 0 ? "no distillation, or " : "");
   }
 
   const Job& job_;

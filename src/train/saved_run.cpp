@@ -16,12 +16,12 @@ struct LoadedState {
 };
 
 /// Loads checkpoint.step, or the newest checkpoint.
-void load_state(const Job& job, const Machine& machine, const RunFolder& folder,
-                LoadedState& state) {
+void load_state(Job& job, const Machine& machine, const RunFolder& folder, LoadedState& state) {
   const parallel::Communicator& world = machine.grid.world;
   const auto load = [&](const CheckpointReader& checkpoint) {
     if (!state.engine) {
       check_same_model(job, identify(job, nullptr, world), checkpoint);
+      job.adopt(checkpoint.identity().settings);
       const Plan plan = make_plan(job, machine, Use::trained_state);
       state.engine = Engine::start(job, machine, plan);
       print_layout(machine, plan);
@@ -53,13 +53,14 @@ void run_preparation(const Job& job, const parallel::Communicator& world) {
       tokens(corpus.train), tokens(corpus.valid), tokens(corpus.test));
 }
 
-void run_evaluation(const Job& job, const parallel::Communicator& world) {
+void run_evaluation(Job& job, const parallel::Communicator& world) {
   const Machine machine = Machine::discover(job, world);
   print_model(job);
   const data::Corpus corpus = job.open_corpus(data::Need::validation, world);
   if (!corpus.valid)
     job.schema().refuse("data.split",
                         "there is no validation share to score; give one, or data.valid_files");
+  const data::ScoringRows rows = job.scoring_rows(corpus.valid);
   LoadedState state;
   load_state(job, machine, RunFolder(job, world), state);
   if (state.engine) {
@@ -69,16 +70,15 @@ void run_evaluation(const Job& job, const parallel::Communicator& world) {
     state.engine = Engine::start(job, machine, plan);
     print_layout(machine, plan);
     say("using the model as loaded: {} has no checkpoint", job.folder().string());
-    state.engine->network.load_base([](const model::Parameter& /*any*/) { return true; });
+    state.engine->network.load(model::any_parameter, job.base().reader());
   }
-  const data::ScoringRows rows(corpus.valid, job.seq_len());
   const Score score = state.engine->network.score(rows, rows.size(), "scoring");
   if (score.tokens == 0)
     job.schema().refuse("data.valid_files", "no token of the validation data carries loss");
   print_line(describe(score));
 }
 
-void run_export(const Job& job, const parallel::Communicator& world) {
+void run_export(Job& job, const parallel::Communicator& world) {
   const Machine machine = Machine::discover(job, world);
   RunFolder folder(job, world);
   folder.claim(/*create=*/false);

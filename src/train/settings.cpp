@@ -53,6 +53,7 @@ void OptimizerOptions::declare(deck::Schema& schema) {
       .help("AdamW's decay of the mean squared gradient.");
   schema.key("optimizer.eps", eps)
       .at_least(1e-30)
+      .derived_default("1 / sqrt(gates) for maskllm, otherwise 1e-8")
       .help("Added to the root of the mean squared gradient.");
   schema.key("optimizer.weight_decay", weight_decay)
       .at_least(0)
@@ -123,6 +124,12 @@ void ValidationOptions::declare(deck::Schema& schema) {
       .at_most(1e9)
       .restart_may_change()
       .help("The most global batches of a periodic validation. The last one scores all the data.");
+  schema.key("validation.protocol", protocol)
+      .one_of({"every_token", "whole_windows"})
+      .restart_may_change()
+      .help(
+          "Score every token once, as Megatron does; or, as SparseGPT and Wanda do, all but the "
+          "first of each whole window of seq_len tokens.");
 }
 
 void Settings::declare(deck::Schema& schema) {

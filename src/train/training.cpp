@@ -30,6 +30,7 @@ class Training {
   }
 
   void benchmark() {
+    check_start();
     open_data();
     if (updates_ == 0)
       job_.schema().refuse("schedule.steps", "a benchmark needs an update to time");
@@ -42,11 +43,14 @@ class Training {
   ExitStatus run(const std::string& eval_command) {
     // Bad input must be found before a new folder is made, and a busy one before any long work.
     folder_.claim(/*create=*/false);
+    if (folder_.checkpoint_steps().empty()) check_start();
     open_data();
     identity_ = identify(job_, &corpus_, world_);
     folder_.claim(/*create=*/true);
-    const bool restarted = use_newest_checkpoint(
-        folder_, world_, [&](const CheckpointReader& checkpoint) { restart(checkpoint); });
+    bool restarted = false;
+    use_newest_checkpoint(folder_, world_, [&](const CheckpointReader& checkpoint) {
+      restarted = restart(checkpoint);
+    });
     if (!restarted) {
       folder_.name_holder();
       allocate();
@@ -80,6 +84,9 @@ class Training {
         rows_.emplace(corpus_.train, job_.seq_len(), job_.seed()).rows_per_pass();
     const Index batch = settings_.schedule.global_batch;
     updates_ = settings_.schedule.updates(rows_per_pass);
+    job_.record_length(updates_);
+    if (corpus_.valid) valid_ = job_.scoring_rows(corpus_.valid);
+    if (corpus_.test) test_ = job_.scoring_rows(corpus_.test);
     say("{}: {} updates of {} x {} tokens; {}", settings_.run.recipe, updates_, batch,
         job_.seq_len(),
         settings_.data.mock ? "mock data"
@@ -88,6 +95,8 @@ class Training {
                                               static_cast<double>(rows_per_pass),
                                           format_count(corpus_.train->size())));
   }
+
+  void check_start() const { job_.recipe().check_start(job_.base(), job_.schema(), world_); }
 
   void allocate() {
     if (engine_) return;
@@ -99,27 +108,34 @@ class Training {
     const double peak_flops = machine_.measure_product_rate(plan_.shape.type, seconds);
     engine_ = Engine::start(job_, machine_, plan_);
     engine_->recipe->load_frozen();
+    engine_->network.load_teacher();
     stepper_.emplace(job_, machine_.grid.data, *engine_, *rows_, updates_, peak_flops);
   }
 
   void initialise() {
-    engine_->recipe->initialise(updates_);
+    engine_->recipe->initialise(*rows_);
     engine_->optimizer.clear_moments();
   }
 
-  /// Allocates nothing if the run is finished.
-  void restart(const CheckpointReader& checkpoint) {
+  /// Returns false if the run should begin anew. Allocates nothing if it is finished.
+  bool restart(const CheckpointReader& checkpoint) {
     deck_has_changed_ = check_continuation(job_, identity_, checkpoint);
+    if (deck_has_changed_ && checkpoint.position().step == 0) {
+      // Nothing has been learnt, and the saved start is that of another deck.
+      check_start();
+      return false;
+    }
     position_ = checkpoint.position();
     if (position_.step > updates_) {
       job_.schema().refuse(settings_.schedule.steps ? "schedule.steps" : "schedule.epochs",
                            fmt::format("the run has already taken {} updates", position_.step));
     }
-    if (!engine_ && position_.step == updates_ && folder_.exported_step() == updates_) return;
+    if (!engine_ && position_.step == updates_ && folder_.exported_step() == updates_) return true;
     folder_.name_holder();
     allocate();
     checkpoint.read(engine_->optimizer.state(), *engine_->device);
     say("restarting after update {} from {}", position_.step, checkpoint.path().string());
+    return true;
   }
 
   /// Returns why it stopped early, or nothing at the end of the run.
@@ -154,18 +170,16 @@ class Training {
     }
   }
 
-  Score score(const std::shared_ptr<const data::TokenStream>& stream, std::optional<Index> limit,
-              const std::string& label) {
-    const data::ScoringRows rows(stream, job_.seq_len());
+  Score score(const data::ScoringRows& rows, std::optional<Index> limit, const std::string& label) {
     return engine_->network.score(rows, std::min(rows.size(), limit.value_or(rows.size())), label);
   }
 
   void validate(bool in_full) {
-    if (!corpus_.valid) return;
+    if (!valid_) return;
     engine_->recipe->set_result_weights();
     const Index periodic_rows = settings_.validation.batches * settings_.schedule.global_batch;
     validation_ =
-        score(corpus_.valid, in_full ? std::nullopt : std::optional(periodic_rows), "validating");
+        score(*valid_, in_full ? std::nullopt : std::optional(periodic_rows), "validating");
     position_.log.add("valid", position_.step,
                       {{"loss", validation_.loss}, {"perplexity", validation_.perplexity()}});
     say("validation after update {}: {}", position_.step, describe(validation_));
@@ -189,11 +203,11 @@ class Training {
   void compare_with_baselines() {
     Recipe& recipe = *engine_->recipe;
     std::vector<Baseline> rows = recipe.baselines();
-    if (!corpus_.test && (!corpus_.valid || rows.empty())) return;
+    if (!test_ && (!valid_ || rows.empty())) return;
     rows.push_back({recipe.result_name(), [&] { recipe.set_result_weights(); }});
     std::string table = fmt::format("{:<24}", "held-out perplexity");
-    if (corpus_.valid) table += fmt::format("{:>14}", "validation");
-    if (corpus_.test) table += fmt::format("{:>14}", "test");
+    if (valid_) table += fmt::format("{:>14}", "validation");
+    if (test_) table += fmt::format("{:>14}", "test");
     for (const Baseline& row : rows) {
       row.set_weights();
       table += fmt::format("\n  {:<22}", row.name);
@@ -201,14 +215,14 @@ class Training {
         table += fmt::format("{:>14.4f}", result.perplexity());
       };
       const std::string label = "scoring " + row.name;
-      if (corpus_.valid) add(&row == &rows.back() ? validation_ : score(corpus_.valid, {}, label));
-      if (corpus_.test) add(score(corpus_.test, {}, label));
+      if (valid_) add(&row == &rows.back() ? validation_ : score(*valid_, {}, label));
+      if (test_) add(score(*test_, {}, label));
     }
     print_line(table);
   }
 
   Stopwatch launch_;
-  const Job& job_;
+  Job& job_;
   const Settings& settings_;
   const parallel::Communicator& world_;
   Machine machine_;
@@ -216,6 +230,7 @@ class Training {
   RunFolder folder_;
   data::Corpus corpus_;
   std::optional<data::TrainingRows> rows_;
+  std::optional<data::ScoringRows> valid_, test_;
   Index updates_ = 0;
   Identity identity_;
   bool deck_has_changed_ = false;

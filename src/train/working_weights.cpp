@@ -17,6 +17,18 @@ WorkingWeights::WorkingWeights(const Replica& replica, const model::Parameters& 
   }
 }
 
+WorkingWeights::WorkingWeights(const Replica& replica, const model::Parameters& parameters,
+                               DType type, const model::ParameterFilter& which,
+                               model::Weights& others)
+    : replica_(replica), others_(&others) {
+  for (const model::Parameter& parameter : parameters.all) {
+    Entry& entry = entries_.emplace_back();
+    if (which(parameter))
+      entry.whole =
+          replica.device.allocate("frozen weights", type, parameter.rows, parameter.columns);
+  }
+}
+
 Tensor WorkingWeights::own(model::ParameterId id) {
   const Tensor whole = acquire(id);
   return whole.row_range(replica_.ranks.share({0, whole.rows}));
@@ -32,6 +44,7 @@ void WorkingWeights::share(model::ParameterId id) {
 }
 
 Tensor WorkingWeights::acquire(model::ParameterId id) {
+  if (!entries_[id].whole) return others_->acquire(id);
   if (const auto event = std::exchange(entries_[id].arriving, {}))
     replica_.device.wait(Stream::compute, *event);
   return entries_[id].whole;

@@ -13,6 +13,9 @@ namespace llmtrain::train {
 class WorkingWeights final : public model::Weights {
  public:
   WorkingWeights(const Replica& replica, const model::Parameters& parameters, DType type, bool fp8);
+  /// Holds only the parameters that `which` selects, and takes the rest from `others`.
+  WorkingWeights(const Replica& replica, const model::Parameters& parameters, DType type,
+                 const model::ParameterFilter& which, model::Weights& others);
 
   /// This rank's rows, safe to write.
   [[nodiscard]] Tensor own(model::ParameterId id);
@@ -31,6 +34,7 @@ class WorkingWeights final : public model::Weights {
   };
 
   Replica replica_;
+  model::Weights* others_ = nullptr;
   std::vector<Entry> entries_;
 };
 

@@ -378,6 +378,10 @@ class Job:
         self.settings |= settings
         self.deck.write_text(namelist(self.settings))
 
+    def set_for(self, recipe, settings):
+        """Edits the deck if it is of that recipe."""
+        self.set(settings if self.settings["run.recipe"] == recipe else {})
+
     def place(self, key):
         """FILE:LINE of a key in the deck."""
         group, name = key.split(".")
@@ -418,6 +422,10 @@ def llmtrain(*words, status=FINISHED, cwd=ROOT, **options):
     """Runs the binary with just these arguments."""
     with Process([BINARY, *words], cwd, None, **options) as process:
         return process.finish(status)
+
+
+def valid_ids(job):
+    return json.loads((job.folder / "valid.jsonl").read_text())["input_ids"]
 
 
 def tiny_job(folder, recipe, family="llama"):

@@ -56,6 +56,7 @@ class Model:
     def __init__(self, config, tensors):
         self.config = config
         self.tensors = {name: values.astype(np.float64) for name, values in tensors.items()}
+        self._latest_inputs = {}
 
     @classmethod
     def load(cls, folder):
@@ -71,6 +72,14 @@ class Model:
         embedding = "transformer.wte" if is_gpt2 else "model.embed_tokens"
         head = embedding if self.config["tie_word_embeddings"] else "lm_head"
         return states @ self.tensors[f"{head}.weight"].T
+
+    def linear_inputs(self, rows):
+        """What each linear layer of the blocks multiplies, over some rows of ids."""
+        seen = []
+        for ids in rows:
+            self.logits(ids)
+            seen.append(dict(self._latest_inputs))
+        return {name: np.concatenate([inputs[name] for inputs in seen]) for name in seen[0]}
 
     def token_losses(self, ids, seq_len):
         """The loss of predicting each token but the first, in windows of `seq_len` inputs."""
@@ -94,6 +103,7 @@ class Model:
             return x * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
 
         def linear(x, name):
+            self._latest_inputs[f"{name}.weight"] = x
             return x @ tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
 
         head_size = config["n_embd"] // config["n_head"]
@@ -121,6 +131,7 @@ class Model:
             return x / np.sqrt(mean_square + config["rms_norm_eps"]) * tensors[f"{name}.weight"]
 
         def linear(x, name):
+            self._latest_inputs[f"{name}.weight"] = x
             return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
 
         def rotate(heads):

@@ -6,7 +6,7 @@ from harness import (
     EXPOSE_GRADIENT,
     FAMILIES,
     MODELS,
-    RECIPES,
+    VOCABULARY,
     as_stored,
     assert_agree,
     assert_identical,
@@ -14,6 +14,7 @@ from harness import (
     random_ids,
     read_config,
     tiny_job,
+    valid_ids,
     write_ids,
 )
 from safetensors.numpy import load_file
@@ -25,42 +26,67 @@ TARGETS_BY_ROW = [1, 96, 2, 0, 40, 7, 95, 13]
 IDS = random_ids(len(TARGETS_BY_ROW) * SEQ_LEN + 1, seed=3)
 SCORED = np.concatenate([[False], *(np.arange(SEQ_LEN)[::-1] < n for n in TARGETS_BY_ROW)])
 
-# The gates' part of the logits dwarfs the noise, which the reference could not draw.
 SHARPNESS, REWARD = 50, 1e-3
+# The reference could not draw the noise.
 NOISELESS = {
-    "maskllm.scale_start": 1e8 * SHARPNESS,
-    "maskllm.temperature_start": 1e8,
+    "maskllm.noise": 0,
+    "maskllm.hard": False,
+    "maskllm.scale_start": SHARPNESS,
+    "maskllm.temperature_start": 1,
     "maskllm.regulariser": REWARD,
 }
+OBJECTIVES = {
+    "pretrain": ("pretrain", {}),
+    "mask": ("maskllm", NOISELESS | {"maskllm.distillation": 0}),
+    "distilled": ("maskllm", NOISELESS | {"maskllm.distillation": 0.7}),
+    "joint": ("maskllm", NOISELESS | {"maskllm.distillation": 0.4, "maskllm.weight_lr": 1e-3}),
+}
+
+
+def predictions(model):
+    return softmax(np.concatenate([model.logits(row) for row in IDS[:-1].reshape(-1, SEQ_LEN)]))
 
 
 class UnevenBatch:
     """One update on rows that hold from no target to all, with the objective in numpy."""
 
-    def __init__(self, folder, recipe):
+    def __init__(self, folder, recipe, settings):
         self.job = tiny_job(folder, recipe, "qwen2")
         write_ids(folder / "train.jsonl", IDS, SCORED)
         self.job.set({"data.seq_len": SEQ_LEN, "schedule.global_batch": 8, "schedule.steps": 1})
-        self.learns_mask = recipe == "maskllm"
-        self.job.set(NOISELESS if self.learns_mask else {})
+        self.job.set(settings)
         self.base = Model.load(MODELS / "qwen2")
+        self.labels = np.eye(VOCABULARY)[IDS[1:]]
+        share = settings.get("maskllm.distillation", 0)
+        self.targets = (1 - share) * self.labels + share * predictions(self.base)
         self.start = self.job.train("run.stop_at=0", into="start", status=75).arrays("value")
         self.whole = self.job.train(*EXPOSE_GRADIENT, into="whole")
 
+    def model_of(self, values):
+        weights = {name: x for name, x in values.items() if not name.endswith(".gates")}
+        return self.base.replacing(as_stored(weights, self.base.config))
+
     def loss_and_objective(self, values):
-        config = self.base.config
-        if not self.learns_mask:
-            loss = self.base.replacing(as_stored(values, config)).loss(IDS, SEQ_LEN, SCORED)
-            return loss, loss
         masks = {
             name.removesuffix(".gates"): np.einsum(
                 "rkg,ks->rgs", softmax(SHARPNESS * gates.astype(float), axis=1), candidates(2)
             ).reshape(len(gates), -1)
             for name, gates in values.items()
+            if name.endswith(".gates")
         }
-        masked = {name: self.base.tensors[name] * m for name, m in as_stored(masks, config).items()}
-        loss = self.base.replacing(masked).loss(IDS, SEQ_LEN, SCORED)
-        return loss, loss - REWARD * sum((weights**2).sum() for weights in masked.values())
+
+        def masked(model):
+            return {k: model.tensors[k] * m for k, m in as_stored(masks, model.config).items()}
+
+        model = self.model_of(values)
+        surprise = -np.log(predictions(model.replacing(masked(model))))
+        loss, objective = (
+            (surprise * wanted)[SCORED[1:]].sum(axis=1).mean()
+            for wanted in (self.labels, self.targets)
+        )
+        # In the regulariser the weights are constants.
+        kept = sum((weights**2).sum() for weights in masked(self.base).values())
+        return loss, objective - REWARD * kept
 
     def slope(self, name, direction, step=1e-6):
         ahead, behind = (
@@ -70,9 +96,9 @@ class UnevenBatch:
         return (ahead - behind) / (2 * step)
 
 
-@pytest.fixture(scope="module", params=RECIPES)
+@pytest.fixture(scope="module", params=OBJECTIVES)
 def batch(request, tmp_path_factory):
-    return UnevenBatch(tmp_path_factory.mktemp("uneven"), request.param)
+    return UnevenBatch(tmp_path_factory.mktemp("uneven"), *OBJECTIVES[request.param])
 
 
 def test_the_loss_is_the_mean_over_all_scored_tokens(batch):
@@ -130,6 +156,18 @@ def test_eval_scores_every_target_once_with_a_short_last_row(job, ranks, micro_b
     assert job.call("eval", ranks=ranks).figures() == pytest.approx(
         {"loss": loss, "perplexity": np.exp(loss), "tokens": scored.sum()}, rel=1e-5
     )
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_whole_windows_predict_all_but_their_first_tokens(job, ranks):
+    windows = np.reshape(valid_ids(job)[:144], (9, 16))
+    loss = np.mean([Model.load(MODELS / "llama").loss(window, 16) for window in windows])
+    job.set({"validation.protocol": "whole_windows"})
+    assert job.call("eval", ranks=ranks).figures() == pytest.approx(
+        {"loss": loss, "perplexity": np.exp(loss), "tokens": 9 * 15}, rel=1e-5
+    )
+    write_ids(job.folder / "valid.jsonl", random_ids(15))
+    assert "nothing to score" in job.call("eval", status=2).stderr
 
 
 def test_ranks_may_outnumber_the_rows(each_job):

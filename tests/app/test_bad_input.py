@@ -317,6 +317,7 @@ def test_a_gradient_that_is_not_finite_ends_the_job_and_is_never_saved(each_job,
     tensors = read_tensors(model)
     tensors["transformer.h.0.ln_1.bias"][0] = np.nan
     save_file(tensors, model / "model.safetensors")
+    each_job.set_for("maskllm", {"maskllm.prior": "magnitude"})
     run = each_job.train("checkpoint.every=1", ranks=ranks, status=FAILED)
     assert_one_message(run, "update 1", "not finite")
     assert not snapshot(run.path / "checkpoints")

@@ -13,44 +13,18 @@ from harness import (
     assert_identical,
     copy_model,
     describe_model,
-    read_arrays,
-    read_attributes,
     read_config,
     read_tensors,
     read_types,
     tiny_job,
+    valid_ids,
 )
+from masks import assert_masked, read_masks
 from safetensors.numpy import save_file
 
 from reference import Model, candidates
 
 ROUNDING = {"F32": 0, "F16": 2**-11, "BF16": 2**-8}
-
-
-def valid_ids(job):
-    return json.loads((job.folder / "valid.jsonl").read_text())["input_ids"]
-
-
-def linear_weights(model):
-    """The matrices of the blocks, as [output, input]."""
-    return {
-        name: values.T if name.startswith("transformer.") else values
-        for name, values in read_tensors(model).items()
-        if values.ndim == 2 and (".h." in name or ".layers." in name)
-    }
-
-
-def read_masks(path):
-    """Decodes mask.h5 as docs/runs.md describes it."""
-    attributes = read_attributes(path)
-    table = candidates(attributes["n"], attributes["m"])
-    places = len(table) ** np.arange(attributes["groups_per_byte"])
-    masks = {}
-    for name, packed in read_arrays(path).items():
-        choices = packed[..., None] // places % len(table)
-        inputs = read_attributes(path, name)["inputs"]
-        masks[name.removeprefix("masks/")] = table[choices].reshape(len(packed), -1)[:, :inputs]
-    return masks
 
 
 @pytest.fixture(scope="module")
@@ -102,17 +76,9 @@ def test_a_masked_export_scores_as_in_the_trainer(trained, family):
     assert run.log()["valid/loss"][-1] == pytest.approx(loss, rel=1e-5)
 
 
-def assert_masked(export, base, n):
-    masks, dense = read_masks(export / "mask.h5"), linear_weights(base)
-    assert masks.keys() == dense.keys()
-    assert all((mask.reshape(-1, 4).sum(axis=1) == n).all() for mask in masks.values())
-    expected = {name: np.where(masks[name], dense[name], 0) for name in dense}
-    assert_identical(read_tensors(export) | linear_weights(export), read_tensors(base) | expected)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_masked_export_is_the_base_with_the_zeros_of_its_mask_file(trained, family):
-    assert_masked(trained["maskllm", family][1].export, MODELS / family, n=2)
+    assert_masked(trained["maskllm", family][1].export, MODELS / family)
 
 
 def test_the_mask_is_the_largest_gate_of_each_group(trained):
@@ -122,19 +88,6 @@ def test_the_mask_is_the_largest_gate_of_each_group(trained):
         for name, gates in run.arrays("value").items()
     }
     assert_identical(read_masks(run.export / "mask.h5"), as_stored(chosen, read_config(run.export)))
-
-
-@pytest.mark.parametrize("n", [1, 2])
-def test_no_updates_export_the_magnitude_prior(job, n):
-    job.set({"model.path": MODELS / "gpt2", "maskllm.n": n, "schedule.steps": 0})
-    run = job.train()
-    assert_masked(run.export, MODELS / "gpt2", n)
-    masks = read_masks(run.export / "mask.h5")
-    for name, weights in linear_weights(MODELS / "gpt2").items():
-        order = np.argsort(-abs(weights).reshape(-1, 4), axis=1).argsort(axis=1)
-        assert (masks[name].reshape(-1, 4) == (order < n)).all()
-    assert list(run.log()["valid/step"]) == [0]
-    assert not run.log()["train/step"].size
 
 
 def test_no_updates_export_the_base_itself(tmp_path):
@@ -148,7 +101,7 @@ def test_the_closing_table_compares_dense_prior_and_learned(job):
     run, prior = job.train(), job.train("schedule.steps=0", into="prior")
     models = {
         "dense": MODELS / "llama",
-        "magnitude prior": prior.export,
+        "sparsegpt prior": prior.export,
         "learned mask": run.export,
     }
     for name, model in models.items():
@@ -175,7 +128,7 @@ def test_weights_saved_without_the_head_and_with_old_buffers_load(job):
     tensors = {name.removeprefix("transformer."): x for name, x in read_tensors(model).items()}
     tensors["h.0.attn.bias"] = np.ones((1, 1, 96, 96), np.uint8)
     save_file(tensors, model / "model.safetensors")
-    assert_masked(job.train(f"model.path={model}").export, MODELS / "gpt2", n=2)
+    assert_masked(job.train(f"model.path={model}").export, MODELS / "gpt2")
 
 
 @pytest.mark.parametrize("tokenizer", ["byte-level", "sentencepiece"])

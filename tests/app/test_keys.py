@@ -111,9 +111,9 @@ CASES = {
     "schedule.min_lr": Case(0, rates, exact(0.002 * COSINE)),
     "schedule.warmup_steps": Case(4, rates, exact([5e-4, 1e-3, 1.5e-3, 2e-3, 2e-3, 1.1e-3])),
     "schedule.decay": Case("linear", rates, exact(0.002 - 0.0018 * DONE)),
-    "optimizer.beta1": Case(0.5, state),
+    "optimizer.beta1": Case(0.7, state),
     "optimizer.beta2": Case(0.5, state),
-    "optimizer.eps": Case(1e-2, state),
+    "optimizer.eps": Case(1e-3, state),
     "optimizer.weight_decay": Case(0, state),
     "optimizer.clip": Case(1e-3, state),
     "optimizer.moments": Case("bf16", state),
@@ -127,6 +127,7 @@ CASES = {
     "validation.batches": Case(
         1, printed(r"validation after.*tokens=(\d+)"), ["64", "149"], given=("validation.every=4",)
     ),
+    "validation.protocol": Case("whole_windows", printed(r"validation after.*=(\d+)"), ["135"]),
     "maskllm.n": Case(1, kept_share, 0.25),
     "maskllm.prior": Case("none", losses),
     "maskllm.prior_strength": Case(1, losses),
@@ -137,8 +138,18 @@ CASES = {
     "maskllm.temperature_end": Case(1, series("train/temperature"), exact(4 - 3 * DONE)),
     "maskllm.regulariser": Case(0.1, state),
     "maskllm.draws": Case(2, losses),
-    # It has a single valid value.
-    "maskllm.m": Case(8, lambda run: "maskllm.m" in run.stderr, True, status=REFUSED),
+    "maskllm.m": Case(2, kept_share, 0.5, given=("maskllm.n=1",)),
+    "maskllm.exclude": Case("mlp", kept_share, 1),
+    "maskllm.calibration_rows": Case(1, losses),
+    "maskllm.calibration_order": Case("pruned", losses),
+    "maskllm.damping": Case(1, losses),
+    "maskllm.noise": Case(0.5, losses),
+    "maskllm.hard": Case("F", losses),
+    "maskllm.graded": Case("F", losses),
+    "maskllm.distillation": Case(0.9, state),
+    "maskllm.weight_lr": Case(0.01, losses),
+    "maskllm.export_npz": Case("T", lambda run: len(list(run.export.glob("*.npz"))), 1),
+    "pretrain.keep_sparsity": Case("F", kept_share, 1, given=("model.path=sparse/export",)),
 }
 
 # A logged rate or temperature proves nothing unless the trained state feels it.
@@ -149,6 +160,7 @@ class Bench:
     """One recipe's job, with the files that the cases name, and the runs that they start from."""
 
     def __init__(self, folder, recipe):
+        tiny_job(folder, "maskllm").train("schedule.steps=0", into="sparse")
         self.job = tiny_job(folder, recipe)
         self.runs = {}
         describe_model(folder / "described", tokenizer="byte-level")
@@ -212,6 +224,12 @@ def run_allow_change(benches):
         bench.job.train("run.seed=7", "run.allow_change=run.seed", into="changed")
 
 
+def allow_other_base(benches):
+    job, other = benches["maskllm"].job, ("maskllm.prior=sparse/export", "model.init=random")
+    job.train(*other, into="other", status=REFUSED)
+    job.train(*other, "maskllm.allow_other_base=T", into="other")
+
+
 def checkpoint_step(benches):
     for bench in benches.values():
         into = bench.run("checkpoint.every=1").path
@@ -237,6 +255,7 @@ SCENARIOS = {
     "run.dir": run_dir,
     "run.allow_change": run_allow_change,
     "checkpoint.step": checkpoint_step,
+    "maskllm.allow_other_base": allow_other_base,
 }
 
 

@@ -13,7 +13,7 @@ SERIES = {
     "valid": {"step", "loss", "perplexity"},
 }
 OWN_SERIES = {
-    "maskllm": {"scale", "temperature", "regulariser", "max_probability"},
+    "maskllm": {"scale", "temperature", "regulariser", "max_probability", "mask_change"},
     "pretrain": set(),
 }
 

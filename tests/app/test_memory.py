@@ -51,8 +51,7 @@ def test_recomputation_and_offload_change_no_bit(deep_job, precision):
 
 
 def test_collectives_that_overlap_the_compute_give_the_plain_result(deep_job):
-    if deep_job.settings["run.recipe"] == "maskllm":
-        deep_job.set({"maskllm.draws": 2})  # leaves a rank without a row
+    deep_job.set_for("maskllm", {"maskllm.draws": 2})  # leaves a rank without a row
     plain = deep_job.train()
     late, early = (rehearse(deep_job, pace, ranks=3) for pace in ("late", "early"))
     assert_same_run(late, early)
@@ -93,6 +92,7 @@ def test_memory_does_not_grow_over_many_saves_and_validations(each_job):
 def large_job(job):
     job.set({"model.path": ROOT / "inputs/shapes/llama-2-7b.json", "model.init": "random"})
     job.set({"run.device": "auto", "data.seq_len": 4096, "schedule.global_batch": 256})
+    job.set({"maskllm.distillation": 0})
     return job
 
 
@@ -103,6 +103,15 @@ def test_a_7b_mask_fits_one_card_by_offloading_its_state(large_job):
     assert "recompute: none; offload: state" in text
     assert planned_bytes(text) <= 80 * 2**30
     assert planned_bytes(text, "host memory per rank") == pytest.approx(74 * 2**30, rel=0.01)
+
+
+def test_the_teacher_of_a_lone_rank_is_its_frozen_weights(large_job):
+    def frozen(*words):
+        text = large_job.call("check", "--gpu-gib", 200, *words).stdout
+        return re.search(r"frozen weights ([\d.]+) GiB", text)[1]
+
+    assert frozen("maskllm.distillation=0.3") == frozen() == "12.06"
+    assert frozen("maskllm.distillation=0.3", "--ranks", 4) == "12.06"
 
 
 def test_the_plan_gives_up_speed_only_as_memory_shrinks(large_job):

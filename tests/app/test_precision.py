@@ -46,9 +46,21 @@ def curves(tmp_path_factory):
         write_ids(job.folder / "train.jsonl", learnable_ids(110_000))
         job.set(model | {"data.seq_len": 32, "schedule.steps": 200, "schedule.global_batch": 16})
         job.set({"schedule.warmup_steps": 20, "run.log_every": 50})
+        # A soft mask has far to go, and rounding cannot make it jump.
+        job.set_for("maskllm", {"maskllm.noise": 1, "maskllm.graded": False})
         found[recipe] = job, job.train()
         model = {"model.path": found[recipe][1].export}
     return found
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_hard_mask_ends_within_one_percent_of_fp32(curves, precision):
+    job, _ = curves["maskllm"]
+    exact, rounded = (
+        job.train("maskllm.noise=0", "maskllm.graded=T", f"run.precision={p}", into=f"hard-{p}")
+        for p in ("fp32", precision)
+    )
+    np.testing.assert_allclose(rounded.log()["valid/loss"], exact.log()["valid/loss"], rtol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +150,13 @@ def test_an_update_that_overflows_in_fp16_is_done_again_at_a_lower_scale(each_jo
 )
 def test_a_gradient_that_stays_not_finite_ends_the_run(each_job, precision, factor):
     model = scaled_model(each_job.folder / "broken", "transformer.h.0.mlp.c_fc.weight", factor)
+    each_job.set_for("maskllm", {"maskllm.prior": "magnitude"})
     run = each_job.train(f"model.path={model}", f"run.precision={precision}", status=FAILED)
     assert_one_message(run, "update 1", "not finite")
     assert not run.saved_steps()
+
+
+def test_calibration_names_the_layer_whose_inputs_overflow(job):
+    model = scaled_model(job.folder / "broken", "transformer.h.0.mlp.c_fc.weight", 1e7)
+    run = job.train(f"model.path={model}", "run.precision=fp16", status=FAILED)
+    assert_one_message(run, "h.0.mlp.c_proj", "not finite", "bf16")

@@ -27,7 +27,7 @@ def noisy_job(folder, recipe):
     job = tiny_job(folder, recipe, "gpt2")
     job.set({"model.dropout": 0.1, "schedule.warmup_steps": 2, "validation.every": 2})
     job.set({"schedule.steps": 8, "schedule.global_batch": 5})
-    job.set({"maskllm.draws": 2} if recipe == "maskllm" else {})
+    job.set_for("maskllm", {"maskllm.draws": 2})
     return job
 
 
@@ -125,7 +125,7 @@ def test_the_first_state_does_not_depend_on_the_ranks(each_job):
 
 
 def test_no_two_rows_or_layers_start_with_the_same_numbers(each_job, recipe):
-    each_job.set({"maskllm.prior": "none"} if recipe == "maskllm" else {})
+    each_job.set_for("maskllm", {"maskllm.prior": "none"})
     run = each_job.train("model.init=random", "run.stop_at=0", ranks=2, status=STOPPED)
     drawn = [values for name, values in run.arrays("value").items() if "norm" not in name]
     starts = [row.ravel()[:4].tobytes() for values in drawn for row in values if row.any()]
@@ -139,7 +139,7 @@ def test_noise_is_new_at_every_update_and_for_every_row(each_job, recipe):
     write_ids(each_job.folder / "train.jsonl", random_ids(17))
     each_job.set({"schedule.lr": 1e-20, "schedule.global_batch": 1})
     if recipe == "maskllm":
-        each_job.set({"maskllm.scale_end": 100, "maskllm.temperature_end": 4})
+        each_job.set({"maskllm.noise": 1, "maskllm.scale_end": 100, "maskllm.temperature_end": 4})
     else:
         each_job.set({"model.dropout": 0.2})
     one_row = each_job.train().log()["train/loss"]

@@ -35,9 +35,10 @@ def load(path, dtype=torch.float64):
     return model.eval()
 
 
-def mean_loss(model, windows, weights=None):
+def mean_loss(model, windows, weights=None, targets=None):
     logits = torch.func.functional_call(model, weights or {}, windows[:, :-1]).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+    targets = windows[:, 1:] if targets is None else targets
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1))
 
 
 def cosine_rate(step):
@@ -148,14 +149,24 @@ def masked_weights(model, masks):
     }
 
 
-@pytest.mark.parametrize(("family", "draws"), [("gpt2", 1), ("llama", 3), ("qwen2", 1)])
-def test_mask_learning_follows_torch(tmp_path, family, draws):
+@pytest.mark.parametrize(
+    ("family", "draws", "noise", "is_hard", "distillation"),
+    [
+        ("gpt2", 1, 1, False, 0),
+        ("llama", 3, 1, False, 0),
+        ("qwen2", 1, 1, True, 0.5),
+        ("gpt2", 1, 0, True, 0.3),
+    ],
+)
+def test_mask_learning_follows_torch(tmp_path, family, draws, noise, is_hard, distillation):
     job, window = whole_batch_job(tmp_path, "maskllm", family)
-    job.set({"maskllm.draws": draws, "maskllm.regulariser": 0.01})
+    job.set({"maskllm.draws": draws, "maskllm.regulariser": 0.01, "optimizer.beta1": 0.9})
+    job.set({"maskllm.noise": noise, "maskllm.hard": is_hard, "maskllm.distillation": distillation})
     start = job.train("run.stop_at=0", status=75).arrays("value")
     run = job.train(ranks=2)
 
     model = load(MODELS / family).requires_grad_(False)
+    dense_predictions = model(window[:, :-1]).logits.softmax(-1)
     numbers = parameter_numbers(family)
     gates = {
         name: torch.tensor(start[f"{name}.gates"]).double().transpose(1, 2).requires_grad_()
@@ -169,13 +180,16 @@ def test_mask_learning_follows_torch(tmp_path, family, draws):
         for draw in range(draws):
             masks = {}
             for name, logits in gates.items():
-                noise = gumbel_noise(*logits.shape[:2], numbers[name], step, draw)
-                choice = ((scale * logits + noise) / temperature).softmax(-1)
+                gumbel = noise * gumbel_noise(*logits.shape[:2], numbers[name], step, draw)
+                choice = ((scale * logits + gumbel) / temperature).softmax(-1)
+                if is_hard:
+                    choice = torch.eye(6)[choice.argmax(-1)] + choice - choice.detach()
                 masks[name] = (choice @ PATTERNS).flatten(1)
             weights = masked_weights(model, masks)
             loss = mean_loss(model, window, weights)
             kept = sum(weight.square().sum() for weight in weights.values())
-            ((loss - reward * kept) / draws).backward()
+            taught = mean_loss(model, window, weights, dense_predictions)
+            ((loss.lerp(taught, distillation) - reward * kept) / draws).backward()
             history["loss"][step - 1] += loss.item() / draws
             history["regulariser"][step - 1] += kept.item() / draws
         history["grad_norm"].append(take_step(optimizer, step, clip=1.0))

@@ -14,14 +14,21 @@ namespace {
 using test::Matrix;
 using Values = std::vector<double>;
 
-const std::map<int, std::vector<std::string>> patterns{
-    {1, {"1000", "0100", "0010", "0001"}}, {2, {"1100", "1010", "1001", "0110", "0101", "0011"}}};
+using Patterns = std::vector<std::string>;
+
+Patterns patterns_of(int n, int m) {
+  std::string pattern = std::string(n, '1') + std::string(m - n, '0');
+  Patterns all{pattern};
+  while (std::ranges::prev_permutation(pattern).found) all.push_back(pattern);
+  return all;
+}
 
 /// One group of the method, as its definition reads.
 struct Group {
-  int n;
+  Patterns patterns;
   Values weights, gates, noise, d_masked;
   double scale, temperature, reward;
+  bool hard = false;
 
   [[nodiscard]] Values probabilities() const {
     Values y;
@@ -34,19 +41,31 @@ struct Group {
     return y;
   }
 
-  [[nodiscard]] Values mask() const {
-    const Values y = probabilities();
-    Values m(4);
-    for (std::size_t i = 0; i < 4 * y.size(); ++i)
-      m[i % 4] += patterns.at(n)[i / 4][i % 4] == '1' ? y[i / 4] : 0;
+  [[nodiscard]] Values mask_of(const Values& y) const {
+    Values m(weights.size());
+    for (std::size_t k = 0; k < y.size(); ++k) {
+      for (std::size_t j = 0; j < m.size(); ++j) m[j] += patterns[k][j] == '1' ? y[k] : 0;
+    }
     return m;
   }
 
-  [[nodiscard]] double objective() const {
+  [[nodiscard]] Values mask() const {
+    Values y = probabilities();
+    const double largest = std::ranges::max(y);
+    for (double& value : y) value = hard ? std::floor(value / largest) : value;
+    return mask_of(y);
+  }
+
+  /// Of the mask as it is here, plus whatever moving to `other` does to the soft one.
+  [[nodiscard]] double objective_near(const Group& other) const {
     const Values m = mask();
+    const Values from = mask_of(probabilities());
+    const Values to = mask_of(other.probabilities());
     double sum = 0;
-    for (int j = 0; j < 4; ++j)
-      sum += d_masked[j] * weights[j] * m[j] - reward * std::pow(weights[j] * m[j], 2);
+    for (std::size_t j = 0; j < m.size(); ++j) {
+      const double masked = weights[j] * (m[j] + to[j] - from[j]);
+      sum += d_masked[j] * masked - reward * masked * masked;
+    }
     return sum;
   }
 
@@ -54,19 +73,20 @@ struct Group {
   [[nodiscard]] Values gradient() const {
     constexpr double step = 1e-8;
     Values slopes;
+    Group moved = *this;
     for (std::size_t k = 0; k < gates.size(); ++k) {
-      Group above = *this;
-      Group below = *this;
-      above.gates[k] += step;
-      below.gates[k] -= step;
-      slopes.push_back((above.objective() - below.objective()) / (2 * step));
+      moved.gates[k] = gates[k] + step;
+      const double above = objective_near(moved);
+      moved.gates[k] = gates[k] - step;
+      slopes.push_back((above - objective_near(moved)) / (2 * step));
+      moved.gates[k] = gates[k];
     }
     return slopes;
   }
 };
 
 TEST(GateReference, GivesTheWorkedExample) {
-  const Group group{2,
+  const Group group{patterns_of(2, 4),
                     {0.8, -0.1, 0.5, 0.05},
                     {0, 0.03, 0, 0, -0.03, 0},
                     {0.5, -0.2, 0.1, 1.0, 0.3, -0.6},
@@ -82,67 +102,77 @@ TEST(GateReference, GivesTheWorkedExample) {
 }
 
 TEST(Sparsity, NumbersCandidatesInLexicographicOrder) {
-  for (const auto& [n, expected] : patterns) {
-    const Sparsity sparsity{n, 4};
-    std::vector<std::string> found(sparsity.candidates());
-    for (int i = 0; i < 4 * sparsity.candidates(); ++i)
-      found[i / 4] += sparsity.keeps(i / 4, i % 4) ? '1' : '0';
-    EXPECT_EQ(found, expected);
+  EXPECT_EQ(patterns_of(2, 4), (Patterns{"1100", "1010", "1001", "0110", "0101", "0011"}));
+  for (const auto& [n, m] : {std::pair{1, 2}, {1, 4}, {2, 4}, {4, 8}, {5, 10}, {14, 16}}) {
+    const Sparsity sparsity{n, m};
+    Patterns found(sparsity.candidates());
+    for (int i = 0; i < m * sparsity.candidates(); ++i)
+      found[i / m] += sparsity.keeps(i / m, i % m) ? '1' : '0';
+    EXPECT_EQ(found, patterns_of(n, m));
   }
 }
 
 class Gates : public test::InEachType {
  protected:
-  static constexpr Index rows = 5;
+  static constexpr Index rows = 3;
   static constexpr Index groups = 21;  // a full pack and a short one
 
-  GateGradient make(int n, float scale, float temperature) {
-    const Sparsity sparsity{n, 4};
+  GateGradient make(const Sparsity& sparsity, float scale, float temperature) {
     return {{sparsity,
              random(rows, sparsity.candidates() * groups, DType::f32, 1.0 / scale),
-             random(rows, 4 * groups, type()),
+             random(rows, sparsity.m() * groups, type()),
              scale,
              temperature,
              {7, Purpose::gumbel_noise, 3, 11, 2},
              1000},
-            random(rows, 4 * groups),
+            random(rows, sparsity.m() * groups),
             0.05F};
   }
 
   static Values noise(const MaskDraw& draw, Index row, Index group) {
-    const auto [a, b, c, d] = draw.noise.bits(draw.first_row + row, group).word;
     Values gumbel;
-    for (const auto part : {a >> 11U, b >> 11U, c >> 11U, d >> 11U, a % 2048 * 1024 + b % 1024,
-                            c % 2048 * 1024 + d % 1024}) {
-      gumbel.push_back(-std::log(-std::log((part + 0.5) / 0x1p21)));
+    for (Index column = group; std::ssize(gumbel) < draw.sparsity.candidates(); column += groups) {
+      const auto [a, b, c, d] = draw.noise.bits(draw.first_row + row, column).word;
+      for (const auto part : {a >> 11U, b >> 11U, c >> 11U, d >> 11U, a % 2048 * 1024 + b % 1024,
+                              c % 2048 * 1024 + d % 1024}) {
+        gumbel.push_back(-draw.noise_factor * std::log(-std::log((part + 0.5) / 0x1p21)));
+      }
     }
     return gumbel;
   }
 
   struct Expected {
-    Matrix masked, gradient, kept_squares{rows, 1}, peaks{rows, 1}, gradient_squares{rows, 1};
+    Matrix masked, d_weights, gradient;
+    Matrix kept_squares{rows, 1}, peaks{rows, 1}, gradient_squares{rows, 1};
   };
 
   [[nodiscard]] Expected reference(const GateGradient& op) const {
     const MaskDraw& draw = op.draw;
-    const Matrix weights = get(draw.weights);
-    const Matrix gates = get(draw.gates);
-    const Matrix d_masked = get(op.d_masked);
-    Expected expected{weights, gates};
+    const int m = draw.sparsity.m();
+    Expected expected{get(draw.weights), get(op.d_masked), get(draw.gates)};
     for (Index i = 0; i < rows * groups; ++i) {
       const Index row = i / groups;
       const Index at = i % groups;
-      Group group{draw.sparsity.n,  {},       {}, noise(draw, row, at), {}, draw.scale,
-                  draw.temperature, op.reward};
-      for (Index j = 0; j < 4; ++j) {
-        group.weights.push_back(weights(row, 4 * at + j));
-        group.d_masked.push_back(d_masked(row, 4 * at + j));
+      Group group{patterns_of(draw.sparsity.n(), m),
+                  {},
+                  {},
+                  noise(draw, row, at),
+                  {},
+                  draw.scale,
+                  draw.temperature,
+                  op.reward,
+                  draw.hard};
+      for (Index j = 0; j < m; ++j) {
+        group.weights.push_back(expected.masked(row, m * at + j));
+        group.d_masked.push_back(expected.d_weights(row, m * at + j));
       }
       for (Index k = 0; k < draw.sparsity.candidates(); ++k)
-        group.gates.push_back(gates(row, k * groups + at));
-      for (Index j = 0; j < 4; ++j)
-        expected.kept_squares(row, 0) +=
-            std::pow(expected.masked(row, 4 * at + j) *= group.mask()[j], 2);
+        group.gates.push_back(expected.gradient(row, k * groups + at));
+      const Values mask = group.mask();
+      for (Index j = 0; j < m; ++j) {
+        expected.kept_squares(row, 0) += std::pow(expected.masked(row, m * at + j) *= mask[j], 2);
+        expected.d_weights(row, m * at + j) *= mask[j];
+      }
       const Values slopes = group.gradient();
       for (Index k = 0; k < std::ssize(slopes); ++k) {
         expected.gradient_squares(row, 0) +=
@@ -152,68 +182,80 @@ class Gates : public test::InEachType {
     }
     return expected;
   }
-};
-LLMTRAIN_IN_EACH_TYPE(Gates);
 
-TEST_P(Gates, SoftMaskAndGradientFollowTheDefinition) {
-  for (const auto& [n, scale, temperature] :
-       {std::tuple{2, 100.0F, 4.0F}, {2, 500.0F, 0.05F}, {1, 300.0F, 1.0F}}) {
-    const GateGradient gradient = make(n, scale, temperature);
-    const SoftMask mask{gradient.draw, empty(rows, 4 * groups, type()), empty(rows, 1),
+  void expect_definition(const GateGradient& gradient) {
+    const MaskDraw& draw = gradient.draw;
+    SCOPED_TRACE(fmt::format("{}:{} at temperature {}", draw.sparsity.n(), draw.sparsity.m(),
+                             draw.temperature));
+    const DrawMask mask{draw, empty(rows, draw.weights.columns, type()), empty(rows, 1),
                         empty(rows, 1)};
-    const StoreGateGradient store{gradient, empty(rows, gradient.draw.gates.columns)};
+    const StoreGateGradient store{gradient, empty(rows, draw.gates.columns),
+                                  empty(rows, draw.weights.columns)};
     const GateGradientSquares squares{gradient, empty(rows, 1)};
     device->run(mask);
     device->run(store);
     device->run(squares);
     const Expected expected = reference(gradient);
     // The softmax magnifies the rounding of its logits by 1 / temperature.
-    const double fp32_bound = 16 * 0x1p-24 * std::max(1.0, 1.0 / temperature);
+    const double fp32_bound = 16 * 0x1p-24 * std::max(1.0, 1.0 / draw.temperature);
     EXPECT_LT(error(mask.out, expected.masked), std::max(tolerance(), fp32_bound));
     EXPECT_LT(error(mask.kept_squares, expected.kept_squares), fp32_bound);
     EXPECT_LT(error(mask.peak_probabilities, expected.peaks), fp32_bound);
     EXPECT_LT(error(store.out, expected.gradient), fp32_bound);
+    EXPECT_LT(error(store.d_weights, expected.d_weights), fp32_bound);
     EXPECT_LT(error(squares.squares, expected.gradient_squares), fp32_bound);
+  }
+};
+LLMTRAIN_IN_EACH_TYPE(Gates);
+
+TEST_P(Gates, SoftMaskAndGradientFollowTheDefinition) {
+  expect_definition(make({2, 4}, 100, 4));
+  expect_definition(make({2, 4}, 500, 0.05F));
+  for (const Sparsity& other : {Sparsity{1, 4}, {1, 2}, {2, 5}, {4, 8}, {1, 16}})
+    expect_definition(make(other, 300, 1));
+}
+
+TEST_P(Gates, AHardMaskHasTheSoftOnesGradientAndNoiseHasAFactor) {
+  for (const Sparsity& sparsity : {Sparsity{2, 4}, {3, 6}}) {
+    for (const auto& [hard, noise_factor] : {std::pair{true, 1.0F}, {false, 0.0F}, {true, 0.3F}}) {
+      GateGradient gradient = make(sparsity, 100, 2);
+      gradient.draw.hard = hard;
+      gradient.draw.noise_factor = noise_factor;
+      expect_definition(gradient);
+    }
   }
 }
 
 TEST_P(Gates, TheFusedStepIsAdamWOnTheStoredGradient) {
-  const GateGradient gradient = make(2, 100, 4);
-  const Tensor gates = gradient.draw.gates;
-  const auto step_on = [&](Tensor value) {
-    return AdamWStep{value,
-                     put({gates.rows, gates.columns}),
-                     put({gates.rows, gates.columns}),
-                     total(4),
-                     1,
-                     1,
-                     0.9F,
-                     0.95F,
-                     0.1F,
-                     0.05F,
-                     1e-5F,
-                     1e-2F,
-                     20,
-                     0.99F};
-  };
-  const AdamW stored{step_on(put(get(gates))), empty(gates.rows, gates.columns)};
-  const GateAdamW fused{gradient, step_on(gates)};
-  device->run(StoreGateGradient{gradient, stored.gradient});
-  device->run(stored);
-  device->run(fused);
-  EXPECT_LT(error(fused.step.value, get(stored.step.value)), 0x1p-20);
-  EXPECT_LT(error(fused.step.mean, get(stored.step.mean)), 0x1p-20);
-  EXPECT_LT(error(fused.step.variance, get(stored.step.variance)), 0x1p-20);
+  for (const auto& [sparsity, from_store] :
+       {std::pair{Sparsity{2, 4}, false}, {{2, 4}, true}, {{4, 8}, false}, {{4, 8}, true}}) {
+    const GateGradient gradient = make(sparsity, 100, 4);
+    const Tensor gates = gradient.draw.gates;
+    const auto step_on = [&](Tensor value) {
+      const Matrix zeros{gates.rows, gates.columns};
+      return AdamWStep{value, put(zeros), put(zeros), total(4), 1,     1,  0.9F,
+                       0.95F, 0.1F,       0.05F,      1e-5F,    1e-2F, 20, 0.99F};
+    };
+    const AdamW plain{step_on(put(get(gates))), empty(gates.rows, gates.columns)};
+    const GateAdamW fused{gradient, from_store ? plain.gradient : Tensor{}, step_on(gates),
+                          empty(rows, 1)};
+    device->run(StoreGateGradient{gradient, plain.gradient});
+    device->run(plain);
+    device->run(fused);
+    EXPECT_LT(error(fused.step.value, get(plain.step.value)), 0x1p-20);
+    EXPECT_LT(error(fused.step.mean, get(plain.step.mean)), 0x1p-20);
+    EXPECT_LT(error(fused.step.variance, get(plain.step.variance)), 0x1p-20);
+  }
 }
 
 TEST_P(Gates, AShardDrawsTheNoiseOfItsOwnRows) {
-  const MaskDraw whole = make(2, 100, 4).draw;
+  const MaskDraw whole = make({2, 4}, 100, 4).draw;
   MaskDraw shard = whole;
   shard.gates = whole.gates.row_range({2, rows});
   shard.weights = whole.weights.row_range({2, rows});
   shard.first_row += 2;
-  const SoftMask of_whole{whole, empty(rows, 4 * groups, type()), empty(rows, 1), empty(rows, 1)};
-  const SoftMask of_shard{shard, empty(rows - 2, 4 * groups, type()), empty(rows, 1),
+  const DrawMask of_whole{whole, empty(rows, 4 * groups, type()), empty(rows, 1), empty(rows, 1)};
+  const DrawMask of_shard{shard, empty(rows - 2, 4 * groups, type()), empty(rows, 1),
                           empty(rows, 1)};
   device->run(of_whole);
   device->run(of_shard);
@@ -225,7 +267,7 @@ TEST_P(Gates, ColdDrawsPickCandidatesWithSoftmaxProbabilities) {
   const std::array shares{0.4, 0.25, 0.15, 0.1, 0.07, 0.03};
   Matrix gates{1, 6 * count};
   for (Index i = 0; i < gates.columns; ++i) gates(0, i) = std::log(shares.at(i / count));
-  const SoftMask op{{{2, 4},
+  const DrawMask op{{{2, 4},
                      put(gates),
                      put({1, 4 * count, Values(4 * count, 1)}, type()),
                      1,
@@ -243,7 +285,7 @@ TEST_P(Gates, ColdDrawsPickCandidatesWithSoftmaxProbabilities) {
     seen[pattern] += 1.0 / count;
   }
   for (int k = 0; k < 6; ++k)
-    EXPECT_NEAR(seen[patterns.at(2)[k]], shares.at(k), 4 * std::sqrt(shares.at(k) / count));
+    EXPECT_NEAR(seen[patterns_of(2, 4)[k]], shares.at(k), 4 * std::sqrt(shares.at(k) / count));
 }
 
 TEST_P(Gates, HardMaskTakesTheLargestGateAndTheFirstOfEquals) {
@@ -257,13 +299,9 @@ TEST_P(Gates, HardMaskTakesTheLargestGateAndTheFirstOfEquals) {
   EXPECT_THAT(get(op.out).values, testing::ElementsAre(0, 2, 3, 0, 0, 6, 7, 0));
 }
 
-TEST_P(Gates, ThePriorFavoursLargeMagnitudesAndLowSlots) {
-  const Tensor weights = put({1, 8, {1, -4, 2, 3, 2, -2, 2, 2}}, type());
-  const AddPrior prior{{2, 4}, weights, 0.5F, put({1, 12})};
-  const PruneByScore prune{{2, 4}, weights, weights, empty(1, 8, type())};
+TEST_P(Gates, ThePriorFavoursTheCandidatesThatOverlapIt) {
+  const AddPrior prior{{2, 4}, put({1, 8, {0, 1, 0, 1, 1, 1, 0, 0}}, type()), 0.5F, put({1, 12})};
   device->run(prior);
-  device->run(prune);
-  EXPECT_THAT(get(prune.out).values, testing::ElementsAre(0, -4, 0, 3, 2, -2, 0, 0));
   EXPECT_THAT(get(prior.gates).values,
               testing::ElementsAre(0, 0.5, -0.5, 0, 0, 0, 0, 0, 0.5, 0, 0, -0.5));
 }

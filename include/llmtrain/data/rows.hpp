@@ -33,10 +33,17 @@ class TrainingRows final : public Rows {
   std::uint64_t seed_;
 };
 
-/// The windows of a stream in order, the last one short, so that every target is scored once.
+enum class Protocol {
+  every_token,    ///< the last window is short, and every target is scored once
+  whole_windows,  ///< each window of `seq_len` tokens predicts all but its first; the rest is
+                  ///< dropped
+};
+
+/// The windows of a stream in order.
 class ScoringRows final : public Rows {
  public:
-  ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len);
+  ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
+              Protocol protocol = Protocol::every_token);
 
   [[nodiscard]] Index size() const;
   void append(Index row, Batch& batch) const override;
@@ -44,6 +51,7 @@ class ScoringRows final : public Rows {
  private:
   std::shared_ptr<const TokenStream> stream_;
   Index seq_len_;
+  Protocol protocol_;
 };
 
 }  // namespace llmtrain::data

@@ -46,6 +46,9 @@ class Schema {
   /// "FILE:LINE: lora.rank does not apply: <reason>; remove it".
   void read(const Deck& deck, std::span<const std::pair<std::string, std::string>> elsewhere = {});
 
+  /// Gives a key a value that settings() once reported.
+  void restore(const Setting& setting);
+
   /// Whether the deck or an override set the key.
   [[nodiscard]] bool given(std::string_view name) const;
 

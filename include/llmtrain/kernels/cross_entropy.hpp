@@ -26,6 +26,13 @@ struct CrossEntropy {
   LLMTRAIN_OPERATION;
 };
 
+/// Another model's prediction, which takes a share of each row's target.
+struct SoftTargets {
+  Tensor logits;
+  Tensor sums;
+  float share = 0;
+};
+
 /// Replaces the logits by the gradient of scale * weight * cross-entropy.
 struct CrossEntropyBackward {
   Tensor logits;
@@ -34,6 +41,7 @@ struct CrossEntropyBackward {
   Tensor sums;
   Tensor weights;
   float scale = 1;
+  SoftTargets soft_targets;
   LLMTRAIN_OPERATION;
 };
 

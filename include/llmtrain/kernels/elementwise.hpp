@@ -34,4 +34,11 @@ struct Combine {
   LLMTRAIN_OPERATION;
 };
 
+/// Zeroes `values` wherever `pattern` is zero. Both are fp32.
+struct CopyZeros {
+  Tensor pattern;
+  Tensor values;
+  LLMTRAIN_OPERATION;
+};
+
 }  // namespace llmtrain::kernels

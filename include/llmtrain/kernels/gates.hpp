@@ -11,22 +11,13 @@
 
 namespace llmtrain::kernels {
 
-/// Adds boost * (overlap - 1) to each gate, where overlap counts the slots that its candidate
-/// shares with the n largest magnitudes of `scores` (the lower slot wins a tie).
+/// Adds boost * (overlap - 1) to each gate, where overlap is the sum of `prior`, which has a value
+/// for each weight, over the slots that the gate's candidate keeps.
 struct AddPrior {
   Sparsity sparsity;
-  Tensor scores;
+  Tensor prior;
   float boost = 0;
   Tensor gates;
-  LLMTRAIN_OPERATION;
-};
-
-/// `weights` with all but the n largest magnitudes of each group of `scores` zeroed.
-struct PruneByScore {
-  Sparsity sparsity;
-  Tensor scores;
-  Tensor weights;
-  Tensor out;
   LLMTRAIN_OPERATION;
 };
 
@@ -41,8 +32,8 @@ struct HardMask {
   LLMTRAIN_OPERATION;
 };
 
-/// One draw of the soft mask m = softmax((scale * gates + Gumbel noise) / temperature) *
-/// candidates.
+/// One draw of the mask m = y * candidates, where
+/// y = softmax((scale * gates + noise_factor * Gumbel noise) / temperature).
 struct MaskDraw {
   Sparsity sparsity;
   Tensor gates;
@@ -51,14 +42,16 @@ struct MaskDraw {
   float temperature = 1;
   RandomStream noise;
   Index first_row = 0;  ///< in the global matrix
+  float noise_factor = 1;
+  bool hard = false;  ///< m is the candidate with the largest y, but has the soft mask's gradient
 };
 
 /// out = weights * m.
-struct SoftMask {
+struct DrawMask {
   MaskDraw draw;
   Tensor out;
   Tensor kept_squares;        ///< fp32 per row: the sum of out^2
-  Tensor peak_probabilities;  ///< fp32 per row: the sum over groups of the largest softmax value
+  Tensor peak_probabilities;  ///< fp32 per row: the sum over groups of the largest y
   LLMTRAIN_OPERATION;
 };
 
@@ -76,16 +69,20 @@ struct GateGradientSquares {
   LLMTRAIN_OPERATION;
 };
 
-struct GateAdamW {
-  GateGradient gradient;
-  AdamWStep step;
-  LLMTRAIN_OPERATION;
-};
-
 struct StoreGateGradient {
   GateGradient gradient;
   Tensor out;
+  /// Optional, and may be d_masked: the gradient of the loss alone with respect to the weights.
+  Tensor d_weights;
   bool accumulate = false;
+  LLMTRAIN_OPERATION;
+};
+
+struct GateAdamW {
+  GateGradient gradient;
+  Tensor stored;  ///< if given, it takes the place of `gradient`
+  AdamWStep step;
+  Tensor changes;  ///< fp32 per row: in how many groups the step made another gate the largest
   LLMTRAIN_OPERATION;
 };
 

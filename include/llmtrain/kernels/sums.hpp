@@ -21,6 +21,13 @@ struct AddToTotal {
   LLMTRAIN_OPERATION;
 };
 
+/// Adds each element of an fp32 matrix to that of an fp64 one.
+struct AddToTotals {
+  Tensor in;
+  Tensor totals;
+  LLMTRAIN_OPERATION;
+};
+
 /// A sum down many rows takes two steps, which keeps every thread busy and fixes the order of
 /// additions: each band of so many rows becomes an fp32 row, and those are added up.
 constexpr Index band_height = 32;

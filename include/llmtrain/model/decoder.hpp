@@ -22,6 +22,7 @@ struct Capacity {
   bool backward = true;
   bool fp8 = false;
   bool deterministic = false;
+  bool teacher = false;
 };
 
 /// How much of a block's forward pass is done again, so that less of its slot must be kept.
@@ -58,6 +59,13 @@ struct Pass {
   bool fp8 = false;                   ///< for the linear layers of the blocks
 };
 
+/// Another model of the same shape, whose prediction takes a share of each token's target.
+struct Teacher {
+  Weights& weights;
+  Tensor top;  ///< its last block's output on the same batch; the head overwrites it
+  float share = 0;
+};
+
 /// A transformer decoder as embedding, blocks and head, each run forward or backward on
 /// activations that the caller owns. It keeps only scratch memory. Tensors that callers pass have
 /// a row for each token of the capacity; the batch's live count selects the first ones.
@@ -83,9 +91,9 @@ class Decoder {
 
   /// Adds the weighted cross-entropy of each scored token to its row of the fp32 column `losses`.
   /// Given `d_in`, also runs backward from loss_scale * that sum, since logits exist only in
-  /// chunks.
-  void head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in = {},
-            float loss_scale = 0) const;
+  /// chunks. A teacher changes that gradient, but not `losses`.
+  void head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in = {}, float loss_scale = 0,
+            const Teacher* teacher = nullptr) const;
 
   /// All logits of the scored tokens, for callers that need them whole.
   void logits(const Pass& pass, Tensor in, Tensor out) const;
@@ -95,8 +103,11 @@ class Decoder {
   class Block;
 
   [[nodiscard]] Tensor rotary_table() const;
-  /// The final norm of the tokens that carry loss, in scratch memory.
-  [[nodiscard]] Tensor scored_states(const Pass& pass, const Tensor& in) const;
+  /// The final norm of the tokens that carry loss, in the first rows of `room`, which may be `in`.
+  [[nodiscard]] Tensor scored_states(const Pass& pass, const Tensor& in, const Tensor& room) const;
+  /// The logits of some of those tokens, and their sums.
+  void predict(Weights& weights, const Tensor& states, const Tensor& targets, const Tensor& logits,
+               const Tensor& sums) const;
 
   const device::Device& device_;
   Config config_;
@@ -105,6 +116,7 @@ class Decoder {
   Tensor rotary_table_;
   mutable bool rotary_table_filled_ = false;
   Tensor normed_, statistics_, branch_, activated_, logits_, logit_sums_;
+  Tensor teacher_logits_, teacher_sums_;
   Tensor d_normed_, d_wide_, d_attended_, bands_;
   std::optional<Fp8Buffer> fp8_input_, fp8_gradient_;
 };

@@ -45,6 +45,8 @@ struct Parameter {
 
 using ParameterFilter = std::function<bool(const Parameter&)>;
 
+inline bool any_parameter(const Parameter& /*parameter*/) { return true; }
+
 /// A linear layer or a norm.
 struct Affine {
   ParameterId weight = -1;

@@ -61,6 +61,8 @@ class Boundaries {
 
   /// The normalised input.
   virtual void enter(SubBlock /*where*/, Tensor /*input*/) {}
+  /// The input of any of its linear layers, which must stay as it is.
+  virtual void multiply(ParameterId /*weight*/, Tensor /*input*/) {}
   /// The branch's output, before its bias, dropout and the residual sum.
   virtual void leave(SubBlock /*where*/, Tensor /*output*/) {}
 

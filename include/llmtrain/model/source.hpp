@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
@@ -34,6 +35,14 @@ struct Piece {
   DType type = DType::f32;   ///< as stored
 };
 
+/// Fills `values` with some rows of a parameter, all within this rank's share of them.
+using RowReader = std::function<void(ParameterId id, Range rows, std::span<float> values)>;
+
+/// How many rows of a parameter to move through host memory at a time.
+inline Index rows_per_transfer(const Parameter& parameter) {
+  return divide_up(Index{1} << 22, parameter.columns);
+}
+
 /// The model that a run starts from: pretrained files, or a description and random weights.
 class Source {
  public:
@@ -49,6 +58,7 @@ class Source {
 
   /// Some rows of a parameter. No value depends on how the rows are cut.
   void read(ParameterId id, Range rows, std::span<float> values) const;
+  [[nodiscard]] RowReader reader() const { return std::bind_front(&Source::read, this); }
 
   /// Collective. Of the content of the configuration and the weights, which only the first
   /// call reads.

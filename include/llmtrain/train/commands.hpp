@@ -17,8 +17,8 @@ ExitStatus run_training(Job& job, const parallel::Communicator& world,
                         const std::string& eval_command);
 
 void run_preparation(const Job& job, const parallel::Communicator& world);
-void run_evaluation(const Job& job, const parallel::Communicator& world);
-void run_export(const Job& job, const parallel::Communicator& world);
+void run_evaluation(Job& job, const parallel::Communicator& world);
+void run_export(Job& job, const parallel::Communicator& world);
 
 /// A machine to plan for. What is not given is taken from this one.
 struct Hypothesis {

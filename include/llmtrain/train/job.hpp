@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -33,6 +34,16 @@ class Job {
   /// Collective.
   [[nodiscard]] data::Corpus open_corpus(data::Need need,
                                          const parallel::Communicator& ranks) const;
+
+  /// Refuses a stream that has nothing to score under the deck's protocol.
+  [[nodiscard]] data::ScoringRows scoring_rows(
+      const std::shared_ptr<const data::TokenStream>& stream) const;
+
+  /// Fills in the rates, which a run that counts in epochs knows only once it has seen its data.
+  void record_length(Index updates);
+
+  /// Takes the recipe's keys and the run's length from a checkpoint, since they shape its state.
+  void adopt(const std::map<std::string, std::string>& saved_settings);
 
   /// So that the effective deck reproduces the run on any machine.
   void record_micro_batch(Index rows) { settings_.schedule.micro_batch = rows; }

@@ -26,6 +26,12 @@ struct Replica {
   parallel::Collectives& collectives;
 };
 
+/// What a network is differentiated for.
+struct Objective {
+  model::ParameterFilter needs_gradient;  ///< with none, it can only score
+  double distillation = 0;  ///< the share of each target that the base model's prediction takes
+};
+
 class GradientSums;
 class SavedActivations;
 class WorkingWeights;
@@ -44,9 +50,8 @@ class Network {
     bool offload_activations = false;
   };
 
-  /// With no `needs_gradient`, it can only score.
   Network(const Replica& replica, const model::Source& base, const Shape& shape,
-          const model::ParameterFilter& needs_gradient);
+          Objective objective);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   ~Network();
@@ -54,16 +59,30 @@ class Network {
   [[nodiscard]] DType type() const { return shape_.type; }
   [[nodiscard]] Range own_rows(model::ParameterId id) const;
   [[nodiscard]] Tensor own_weights(model::ParameterId id) const;
+  /// The base model's values of a trained parameter; null unless the objective distils.
+  [[nodiscard]] Tensor own_teacher_weights(model::ParameterId id) const;
   [[nodiscard]] Tensor own_gradient(model::ParameterId id) const;
+
+  /// Memory whose content matters only during an update.
+  [[nodiscard]] std::vector<Tensor> idle_memory() const;
+
+  // A forward pass of this rank alone, a block at a time, over full rows. `stream` and `out` have a
+  // row for each of their tokens.
+  void embed(const data::Rows& data, Range rows, Tensor stream);
+  /// `out` may be `stream`, or left out.
+  void run_block(const data::Rows& data, Range rows, Index layer, Tensor stream, Tensor out,
+                 model::Boundaries& boundaries);
 
   // All below are collective.
 
-  /// Reads this rank's rows of the base model into `out`.
-  void read_base(model::ParameterId id, Tensor out) const;
+  /// Reads this rank's rows of a parameter into `out`.
+  void read_rows(model::ParameterId id, const model::RowReader& read, Tensor out) const;
   /// Hands this rank's rows of the working weights to all the others, while other work goes on.
   void share_weights(model::ParameterId id);
-  /// Makes the base model's values the working weights of the parameters that `which` selects.
-  void load_base(const model::ParameterFilter& which);
+  /// Sets the working weights of the parameters that `which` selects.
+  void load(const model::ParameterFilter& which, const model::RowReader& read);
+  /// Reads the base model's values of what is trained, if the objective distils.
+  void load_teacher();
 
   /// Runs some of an update's rows forward and backward. Adds their part of the update's mean loss
   /// to the total "loss", and leaves its gradient, times the loss scale, in own_gradient().
@@ -72,22 +91,31 @@ class Network {
   Score score(const data::Rows& data, Index rows, const std::string& label);
 
  private:
+  void load_into(WorkingWeights& weights, const model::ParameterFilter& which,
+                 const model::RowReader& read);
   void load_batch(const data::Rows& data, Range rows);
+  /// Calls visit(its tokens among those of `rows`) with each micro-batch loaded.
+  void for_each_batch(const data::Rows& data, Range rows, const std::function<void(Range)>& visit);
+  /// A forward pass that keeps nothing but the last block's output.
+  void infer(model::Weights& weights, Tensor top);
 
   const device::Device& device_;
   parallel::Communicator ranks_;
   const model::Source& base_;
   Shape shape_;
+  Objective objective_;
   model::Capacity capacity_;
   model::Decoder decoder_;
   model::Boundaries boundaries_;
   data::Batch host_batch_;
   model::DeviceBatch batch_;
   std::unique_ptr<WorkingWeights> weights_;
+  std::unique_ptr<WorkingWeights> teacher_;
   std::unique_ptr<SavedActivations> activations_;
   std::unique_ptr<GradientSums> gradients_;
   Totals scores_;
   Tensor top_;  ///< the last block's output
+  Tensor teacher_top_;
   Tensor d_stream_;
   Tensor losses_;
 };

@@ -41,13 +41,22 @@ class Optimizer {
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
 
+  struct Treatment {
+    bool decays = false;
+    double rate_factor = 1;
+  };
+
   /// Adds a trained array and returns this rank's rows of it: `memory`, if that is given.
-  Tensor add(const std::string& name, const std::vector<Index>& shape, bool decays,
+  Tensor add(const std::string& name, const std::vector<Index>& shape, Treatment treatment,
              Tensor memory = {});
+  /// The same for an array that checkpoints hold and no step changes.
+  Tensor hold(const std::string& name, const std::vector<Index>& shape);
 
   /// The values, and the moments where there are any: what a checkpoint holds.
   [[nodiscard]] std::vector<StateArray> state() const;
 
+  /// The moments that lie on the device. Anyone may use them until clear_moments().
+  [[nodiscard]] std::vector<Tensor> idle_memory() const;
   void clear_moments() const;
 
   /// Collective. Queues the update, with a gradient for each array in the order of add(). If their
@@ -60,15 +69,18 @@ class Optimizer {
  private:
   struct Trained {
     StateArray value;
-    bool decays = false;
+    Treatment treatment;
     Tensor mean, variance, squares;
   };
+
+  StateArray shard(const std::string& name, const std::vector<Index>& shape, Tensor memory);
 
   Replica replica_;
   OptimizerOptions options_;
   Placement placement_;
   bool training_;
   std::vector<Trained> arrays_;
+  std::vector<StateArray> held_;
   Tensor total_squares_;
 };
 

@@ -18,6 +18,7 @@ struct Context {
   const Settings& settings;
   const model::Source& base;
   parallel::Communicator ranks;  ///< those that share the state's rows
+  parallel::Collectives& collectives;
   device::Device& device;
   Network& network;
   Optimizer& optimizer;
@@ -41,8 +42,8 @@ class Recipe {
   /// Reads what stays frozen. Called at every launch.
   virtual void load_frozen() = 0;
 
-  /// Sets the trained arrays of a new run of so many updates.
-  virtual void initialise(Index updates) = 0;
+  /// Sets the trained arrays of a new run. Until it returns, gradients and moments hold nothing.
+  virtual void initialise(const data::TrainingRows& data) = 0;
 
   /// Queues the update, without waiting for the device, and returns further values to log. After an
   /// overflow it is called again for the same update.
@@ -62,12 +63,21 @@ class RecipeDefinition {
  public:
   virtual ~RecipeDefinition() = default;
 
-  virtual void choose_defaults(Settings& settings) const = 0;
+  virtual void choose_defaults(Settings& /*settings*/) const {}
   virtual void declare(deck::Schema& /*schema*/) {}
-  virtual void validate(const Settings& /*settings*/, const model::Source& /*base*/,
-                        const deck::Schema& /*schema*/) const {}
 
-  [[nodiscard]] virtual bool needs_gradient(const model::Parameter& parameter) const = 0;
+  /// Refuses contradictions, and fills in the defaults that follow from the model.
+  virtual void complete(Settings& /*settings*/, const model::Source& /*base*/,
+                        const deck::Schema& /*schema*/) {}
+
+  /// The peak rate of a run of so many updates, where the deck gives none.
+  [[nodiscard]] virtual double default_rate(Index updates) const = 0;
+
+  /// Collective. Refuses a fault in the files that only a new run reads.
+  virtual void check_start(const model::Source& /*base*/, const deck::Schema& /*schema*/,
+                           const parallel::Communicator& /*ranks*/) const {}
+
+  [[nodiscard]] virtual Objective objective() const = 0;
 
   /// The most rows that one call of Network::accumulate covers.
   [[nodiscard]] virtual Index rows_per_gradient(Index global_batch) const { return global_batch; }

@@ -64,6 +64,7 @@ struct CheckpointOptions {
 struct ValidationOptions {
   Index every = 100;
   Index batches = 10;
+  std::string protocol = "every_token";
 
   void declare(deck::Schema& schema);
 };

@@ -1,16 +1,17 @@
 #include "recipes/maskllm/mask_learning.hpp"
 
 #include <cmath>
-#include <numeric>
+#include <map>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/sums.hpp"
-#include "llmtrain/model/export.hpp"
 #include "recipes/maskllm/mask_export.hpp"
 
 namespace llmtrain::recipes::maskllm {
 namespace {
+
+using model::ParameterId;
 
 /// The schedules' values during one update.
 struct Annealing {
@@ -27,72 +28,65 @@ struct Annealing {
 
 }  // namespace
 
-MaskLearning::MaskLearning(const train::Context& context, Options options)
-    : context_(context), options_(std::move(options)) {
-  device::Device& device = context.device;
-  Index most_choices = 0;
-  for (model::ParameterId id = 0; id < context.base.parameters().size(); ++id) {
-    const model::Parameter& parameter = context.base.parameters()[id];
-    if (!is_masked(parameter)) continue;
-    const Range rows = context.network.own_rows(id);
-    const Index groups = parameter.columns / options_.m;
-    groups_ += parameter.rows * groups;
-    const Tensor gates = context.optimizer.add(
-        parameter.name + ".gates", {parameter.rows, options_.sparsity().candidates(), groups},
-        /*decays=*/true);
-    const bool stores_gradient = context.training && options_.draws > 1;
-    layers_.push_back(
-        {id, rows,
-         device.allocate("frozen weights", context.network.type(), rows.size(), parameter.columns),
-         gates,
-         stores_gradient ? device.allocate("gradients", DType::f32, gates.rows, gates.columns,
-                                           context.optimizer.placement().values)
-                         : Tensor{},
-         device.allocate("workspace", DType::f32, rows.size(), 1),
-         device.allocate("workspace", DType::f32, rows.size(), 1)});
-    most_choices =
-        std::max(most_choices, std::min(rows.size(), model::rows_per_transfer(parameter)) * groups);
+MaskLearning::MaskLearning(const train::Context& context, const Options& options)
+    : context_(context), options_(options), sparsity_(options.sparsity()) {
+  const model::Parameters& parameters = context.base.parameters();
+  if (options.trains_weights()) {
+    masters_.emplace(context, options.weight_lr / context.settings.schedule.lr.value_or(1),
+                     /*may_alias=*/false);
+    for (ParameterId id = 0; context.training && options.draws > 1 && id < parameters.size();
+         ++id) {
+      weight_gradients_.push_back(
+          context.device.allocate("gradients", DType::f32, (*masters_)[id].rows,
+                                  parameters[id].columns, context.optimizer.placement().values));
+    }
   }
-  choices_ = device.allocate("workspace", DType::f32, most_choices, 1);
+  Index most_choices = 0;
+  std::map<ParameterId, Tensor> gates;
+  for (const ParameterId id : options.masked_ids()) {
+    add_layer(id);
+    gates[id] = layers_.back().gates;
+    const Index rows = std::min(gates[id].rows, model::rows_per_transfer(parameters[id]));
+    most_choices = std::max(most_choices, rows * parameters[id].columns / options.m);
+  }
+  choices_ = context.device.allocate("workspace", DType::f32, most_choices, 1);
+  if (context.training) start_.emplace(context, options, std::move(gates));
+}
+
+void MaskLearning::add_layer(ParameterId id) {
+  device::Device& device = context_.device;
+  const model::Parameter& matrix = context_.base.parameters()[id];
+  const Index groups = matrix.columns / options_.m;
+  groups_ += matrix.rows * groups;
+  Layer& layer = layers_.emplace_back(Layer{id, context_.network.own_rows(id)});
+  const Index rows = layer.rows.size();
+  layer.dense = masters_ ? (*masters_)[id] : context_.network.own_teacher_weights(id);
+  if (!layer.dense)
+    layer.dense = device.allocate("frozen weights", context_.network.type(), rows, matrix.columns);
+  layer.gates = context_.optimizer.add(
+      matrix.name + ".gates", {matrix.rows, sparsity_.candidates(), groups}, {.decays = true});
+  if (context_.training && (options_.draws > 1 || masters_)) {
+    layer.gate_gradient = device.allocate("gradients", DType::f32, rows, layer.gates.columns,
+                                          context_.optimizer.placement().values);
+  }
+  layer.row_sums = device.allocate("workspace", DType::f32, rows, 1);
+  layer.row_squares = device.allocate("workspace", DType::f32, rows, 1);
 }
 
 void MaskLearning::load_frozen() {
-  context_.network.load_base(
-      [](const model::Parameter& parameter) { return !is_masked(parameter); });
+  if (masters_) return;
+  context_.network.load(unmasked(), context_.base.reader());
+  if (context_.network.own_teacher_weights(layers_.front().id)) return;  // they are the teacher's
   Progress progress("loading the masked layers", std::ssize(layers_));
   for (const Layer& layer : layers_) {
-    context_.network.read_base(layer.id, layer.dense);
+    context_.network.read_rows(layer.id, context_.base.reader(), layer.dense);
     progress.advance(1);
   }
 }
 
-double MaskLearning::deviation_of_gates(const Layer& layer) const {
-  context_.device.run(kernels::RowSums{layer.gates, layer.row_sums, layer.row_squares});
-  // In fp64 from each row's sums, so that the result does not depend on who holds which rows.
-  const auto total = [&](Tensor by_row) {
-    const std::vector<float> terms = context_.device.download(by_row);
-    return context_.ranks.sum_of(std::accumulate(terms.begin(), terms.end(), 0.0));
-  };
-  const double sum = total(layer.row_sums);
-  const double squares = total(layer.row_squares);
-  const auto count =
-      static_cast<double>(context_.base.parameters()[layer.id].rows * layer.gates.columns);
-  return std::sqrt((squares - sum * sum / count) / (count - 1));
-}
-
-void MaskLearning::initialise(Index updates) {
-  const device::Device& device = context_.device;
-  for (const Layer& layer : layers_) {
-    const RandomStream random{static_cast<std::uint64_t>(context_.settings.run.seed),
-                              Purpose::initial_gates, narrow<std::uint32_t>(layer.id)};
-    device.run(kernels::FillNormal{layer.gates, static_cast<float>(options_.initial_deviation),
-                                   random, layer.rows.begin});
-    if (!options_.has_prior()) continue;
-    const auto boost = static_cast<float>(options_.prior_strength * deviation_of_gates(layer));
-    // A run of no updates is asked for the prior itself, which the random part would blur.
-    if (updates == 0) device.run(kernels::Fill{layer.gates});
-    device.run(kernels::AddPrior{options_.sparsity(), layer.dense, boost, layer.gates});
-  }
+void MaskLearning::initialise(const data::TrainingRows& data) {
+  if (masters_) masters_->load_base();
+  start_.value().set(data);
 }
 
 template <class Make>
@@ -106,14 +100,16 @@ void MaskLearning::set_weights(const Make& make) const {
 kernels::MaskDraw MaskLearning::draw_of(const Layer& layer, const train::Update& update,
                                         Index draw) const {
   const Annealing now(options_, update);
-  return {options_.sparsity(),
+  return {sparsity_,
           layer.gates,
           layer.dense,
           static_cast<float>(now.scale),
           static_cast<float>(now.temperature),
           {update.seed, Purpose::gumbel_noise, narrow<std::uint32_t>(layer.id),
            narrow<std::uint32_t>(update.step), narrow<std::uint32_t>(draw)},
-          layer.rows.begin};
+          layer.rows.begin,
+          static_cast<float>(options_.noise.value()),
+          options_.hard.value()};
 }
 
 kernels::GateGradient MaskLearning::gradient_of(const Layer& layer, const train::Update& update,
@@ -124,79 +120,109 @@ kernels::GateGradient MaskLearning::gradient_of(const Layer& layer, const train:
           static_cast<float>(reward)};
 }
 
-train::Gradient MaskLearning::final_gradient(const Layer& layer,
-                                             const train::Update& update) const {
+Tensor MaskLearning::weight_gradient(ParameterId id) const {
+  if (!masters_) return {};
+  return weight_gradients_.empty() ? context_.network.own_gradient(id) : weight_gradients_[id];
+}
+
+void MaskLearning::store_gradients(const train::Update& update, Index draw) const {
+  for (const Layer& layer : layers_) {
+    if (!layer.gate_gradient) continue;
+    context_.device.run(kernels::StoreGateGradient{gradient_of(layer, update, draw),
+                                                   layer.gate_gradient, weight_gradient(layer.id),
+                                                   draw > 0});
+  }
+  for (ParameterId id = 0; id < std::ssize(weight_gradients_); ++id) {
+    if (options_.masks(context_.base.parameters()[id])) continue;
+    const Tensor sum = weight_gradients_[id];
+    context_.device.run(kernels::Combine{
+        .in = context_.network.own_gradient(id), .addend = draw > 0 ? sum : Tensor{}, .out = sum});
+  }
+}
+
+void MaskLearning::step(const train::Update& update) const {
   const device::Device& device = context_.device;
-  if (layer.gate_gradient) return train::stored_gradient(device, layer.gate_gradient);
-  const kernels::GateGradient gradient = gradient_of(layer, update, 0);
-  return {[&device, gradient](Tensor squares) {
-            device.run(kernels::GateGradientSquares{gradient, squares});
-          },
-          [&device, gradient](const kernels::AdamWStep& step) {
-            device.run(kernels::GateAdamW{gradient, step});
-          }};
+  std::vector<train::Gradient> gradients;
+  for (ParameterId id = 0; masters_ && id < context_.base.parameters().size(); ++id)
+    gradients.push_back(train::stored_gradient(device, weight_gradient(id)));
+  for (const Layer& layer : layers_) {
+    const kernels::GateGradient gradient = gradient_of(layer, update, 0);
+    gradients.push_back(
+        {[&, gradient](Tensor squares) {
+           if (!layer.gate_gradient)
+             return device.run(kernels::GateGradientSquares{gradient, squares});
+           device.run(kernels::RowSums{.in = layer.gate_gradient, .squares = squares});
+         },
+         [&, gradient](const kernels::AdamWStep& step) {
+           device.run(kernels::GateAdamW{gradient, layer.gate_gradient, step, layer.row_sums});
+           context_.totals.add("mask_change", layer.row_sums, 1 / static_cast<double>(groups_));
+         }});
+  }
+  context_.optimizer.step(update, gradients);
 }
 
 train::Series MaskLearning::update(const train::Update& update) {
   const double per_draw = 1 / static_cast<double>(options_.draws);
+  if (masters_) masters_->publish(unmasked());
   for (Index draw = 0; draw < options_.draws; ++draw) {
     set_weights([&](const Layer& layer, Tensor out) {
-      return kernels::SoftMask{draw_of(layer, update, draw), out, layer.row_squares,
+      return kernels::DrawMask{draw_of(layer, update, draw), out, layer.row_squares,
                                layer.row_sums};
     });
     context_.network.accumulate(update, update.rows.part(draw, options_.draws), context_.totals);
+    store_gradients(update, draw);
     for (const Layer& layer : layers_) {
-      if (layer.gate_gradient) {
-        context_.device.run(kernels::StoreGateGradient{gradient_of(layer, update, draw),
-                                                       layer.gate_gradient, draw > 0});
-      }
       context_.totals.add("regulariser", layer.row_squares, per_draw);
       context_.totals.add("max_probability", layer.row_sums,
                           per_draw / static_cast<double>(groups_));
     }
   }
-
-  std::vector<train::Gradient> gradients;
-  for (const Layer& layer : layers_) gradients.push_back(final_gradient(layer, update));
-  context_.optimizer.step(update, gradients);
+  step(update);
   const Annealing now(options_, update);
   return {{"scale", now.scale}, {"temperature", now.temperature}};
 }
 
 void MaskLearning::set_result_weights() {
+  if (masters_) masters_->publish(unmasked());
   set_weights([&](const Layer& layer, Tensor out) {
-    return kernels::HardMask{options_.sparsity(), layer.gates, layer.dense, out};
+    return kernels::HardMask{sparsity_, layer.gates, layer.dense, out};
   });
 }
 
+std::string MaskLearning::result_name() const {
+  return masters_ ? "learned mask, weights" : "learned mask";
+}
+
 std::vector<train::Baseline> MaskLearning::baselines() {
-  const auto dense = [](const Layer& layer, Tensor out) {
-    return kernels::Combine{.in = layer.dense, .out = out};
+  const model::Source& base = context_.base;
+  const auto load = [this](const model::RowReader& read) {
+    context_.network.load(masters_ ? model::any_parameter : options_.masked(), read);
   };
-  const auto pruned = [this](const Layer& layer, Tensor out) {
-    return kernels::PruneByScore{options_.sparsity(), layer.dense, layer.dense, out};
-  };
-  std::vector<train::Baseline> all{{"dense", [=, this] { set_weights(dense); }}};
-  if (options_.has_prior())
-    all.push_back({options_.prior + " prior", [=, this] { set_weights(pruned); }});
+  std::vector<train::Baseline> all{{"dense", [&base, load] { load(base.reader()); }}};
+  const ChoiceReader prior = start_.value().saved_prior();
+  if (!prior) return all;
+  all.push_back({options_.prior_name() + " prior", [&base, this, load, prior] {
+                   load(under_mask(base, options_, base.reader(), prior));
+                 }});
   return all;
 }
 
-std::vector<float> MaskLearning::choices(model::ParameterId id, Range rows) const {
+Choices MaskLearning::choices(ParameterId id, Range rows) const {
   const Layer& layer = *std::ranges::find(layers_, id, &Layer::id);
   const Range local = rows.shifted(-layer.rows.begin);
   const Tensor out = choices_.reshaped(rows.size(), layer.dense.columns / options_.m);
-  context_.device.run(kernels::HardMask{.sparsity = options_.sparsity(),
+  context_.device.run(kernels::HardMask{.sparsity = sparsity_,
                                         .gates = layer.gates.row_range(local),
                                         .weights = layer.dense.row_range(local),
                                         .choices = out});
-  return context_.device.download(out);
+  const std::vector<float> numbers = context_.device.download(out);
+  return {numbers.begin(), numbers.end()};
 }
 
 void MaskLearning::export_to(const std::filesystem::path& folder) {
-  export_mask(
-      folder, context_.base, options_.sparsity(),
-      [this](model::ParameterId id, Range rows) { return choices(id, rows); }, context_.ranks);
+  // Frozen weights come from the base's files, so that what is kept stays equal to the bit.
+  export_mask(folder, context_, options_, masters_ ? masters_->reader() : context_.base.reader(),
+              std::bind_front(&MaskLearning::choices, this));
 }
 
 }  // namespace llmtrain::recipes::maskllm

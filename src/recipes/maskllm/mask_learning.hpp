@@ -1,10 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "llmtrain/kernels/gates.hpp"
 #include "llmtrain/train/recipe.hpp"
-#include "recipes/maskllm/options.hpp"
+#include "recipes/maskllm/gate_start.hpp"
+#include "llmtrain/train/master_weights.hpp"
 
 namespace llmtrain::recipes::maskllm {
 
@@ -12,13 +14,13 @@ namespace llmtrain::recipes::maskllm {
 /// of the gates are ever touched, and only once or twice a draw.
 class MaskLearning final : public train::Recipe {
  public:
-  MaskLearning(const train::Context& context, Options options);
+  MaskLearning(const train::Context& context, const Options& options);
 
   void load_frozen() override;
-  void initialise(Index updates) override;
+  void initialise(const data::TrainingRows& data) override;
   train::Series update(const train::Update& update) override;
   void set_result_weights() override;
-  [[nodiscard]] std::string result_name() const override { return "learned mask"; }
+  [[nodiscard]] std::string result_name() const override;
   std::vector<train::Baseline> baselines() override;
   void export_to(const std::filesystem::path& folder) override;
 
@@ -29,30 +31,37 @@ class MaskLearning final : public train::Recipe {
     Range rows;
     Tensor dense;
     Tensor gates;
-    Tensor gate_gradient;  ///< only with several draws
+    Tensor gate_gradient;  ///< only where it cannot be evaluated again during the step
     Tensor row_sums, row_squares;
   };
 
-  [[nodiscard]] double deviation_of_gates(const Layer& layer) const;
+  void add_layer(model::ParameterId id);
+  [[nodiscard]] model::ParameterFilter unmasked() const { return std::not_fn(options_.masked()); }
+
   [[nodiscard]] kernels::MaskDraw draw_of(const Layer& layer, const train::Update& update,
                                           Index draw) const;
   [[nodiscard]] kernels::GateGradient gradient_of(const Layer& layer, const train::Update& update,
                                                   Index draw) const;
-  [[nodiscard]] train::Gradient final_gradient(const Layer& layer,
-                                               const train::Update& update) const;
+  [[nodiscard]] Tensor weight_gradient(model::ParameterId id) const;
+  void store_gradients(const train::Update& update, Index draw) const;
+  void step(const train::Update& update) const;
 
   /// Runs make(layer, out) to write each layer's own rows of the working weights, then shares them.
   template <class Make>
   void set_weights(const Make& make) const;
 
   /// The winning candidate of every group in some of this rank's rows.
-  [[nodiscard]] std::vector<float> choices(model::ParameterId id, Range rows) const;
+  [[nodiscard]] Choices choices(model::ParameterId id, Range rows) const;
 
   train::Context context_;
-  Options options_;
+  const Options& options_;
+  kernels::Sparsity sparsity_;
+  std::optional<train::MasterWeights> masters_;  ///< if the weights train too
+  std::vector<Tensor> weight_gradients_;  ///< their sums over several draws
   std::vector<Layer> layers_;
   Index groups_ = 0;  ///< in the whole model
   Tensor choices_;
+  std::optional<GateStart> start_;
 };
 
 }  // namespace llmtrain::recipes::maskllm

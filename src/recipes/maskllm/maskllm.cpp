@@ -1,83 +1,57 @@
 #include "recipes/maskllm/maskllm.hpp"
 
+#include <cmath>
+
 #include "recipes/maskllm/mask_learning.hpp"
+#include "recipes/maskllm/pruning.hpp"
 
 namespace llmtrain::recipes::maskllm {
 namespace {
 
+/// For an effective deck that people can read.
+double to_two_digits(double value) { return std::stod(fmt::format("{:.1e}", value)); }
+
 class Definition final : public train::RecipeDefinition {
  public:
   void choose_defaults(train::Settings& settings) const override {
-    settings.schedule.lr = 5e-4;
-    settings.optimizer.eps = 1e-5;
+    settings.optimizer.beta1 = 0.5;  // with more momentum, hard masks overshoot
     settings.model.dropout = 0;
   }
 
-  void declare(deck::Schema& schema) override {
-    schema.key("maskllm.n", options_.n)
-        .at_least(1)
-        .at_most(2)
-        .help("How many weights of each group are kept.");
-    schema.key("maskllm.m", options_.m)
-        .at_least(4)
-        .at_most(4)
-        .help("The size of a group: consecutive weights along the input axis.");
-    schema.key("maskllm.prior", options_.prior)
-        .one_of({"none", "magnitude"})
-        .help("The one-shot mask that the gates start from.");
-    schema.key("maskllm.prior_strength", options_.prior_strength)
-        .above(0)
-        .help(
-            "A candidate's head start for each slot that it shares with the prior, in deviations "
-            "of the fresh gates (alpha).");
-    schema.key("maskllm.initial_deviation", options_.initial_deviation)
-        .above(0)
-        .help("The standard deviation of the fresh gates.");
-    schema.key("maskllm.scale_start", options_.scale_start)
-        .above(0)
-        .help("The factor on the gates, against the noise, at the first update (kappa).");
-    schema.key("maskllm.scale_end", options_.scale_end)
-        .above(0)
-        .help("The value that the scale approaches linearly.");
-    schema.key("maskllm.temperature_start", options_.temperature_start)
-        .above(0)
-        .help("The softmax temperature at the first update (tau).");
-    schema.key("maskllm.temperature_end", options_.temperature_end)
-        .above(0)
-        .help("The value that the temperature approaches linearly.");
-    schema.key("maskllm.regulariser", options_.regulariser)
-        .at_least(0)
-        .help(
-            "The reward for the sum of the squared masked weights (lambda). It falls linearly to "
-            "0.");
-    schema.key("maskllm.draws", options_.draws)
-        .at_least(1)
-        .help("Noise draws per update, each for its own slice of the global batch.");
-  }
+  void declare(deck::Schema& schema) override { options_.declare(schema); }
 
-  void validate(const train::Settings& settings, const model::Source& base,
-                const deck::Schema& schema) const override {
+  void complete(train::Settings& settings, const model::Source& base,
+                const deck::Schema& schema) override {
+    options_.complete(base, schema);
+    learns_ = settings.schedule.steps != 0;
+    if (!learns_ && options_.prior_kind() == PriorKind::none)
+      schema.refuse("maskllm.prior", "a run of 0 steps exports its prior; name one");
+    follow_size(settings, base, schema);
     if (options_.draws > settings.schedule.global_batch) {
       schema.refuse("maskllm.draws",
                     fmt::format("each draw needs a row, and schedule.global_batch is {}",
                                 settings.schedule.global_batch));
     }
-    // An effective deck spells out the default, so only another value is a mistake.
-    if (!options_.has_prior() && options_.prior_strength != Options{}.prior_strength) {
-      schema.refuse("maskllm.prior_strength", "there is no prior; remove it");
-    }
-    for (model::ParameterId id = 0; id < base.parameters().size(); ++id) {
-      const model::Parameter& parameter = base.parameters()[id];
-      if (!is_masked(parameter) || parameter.columns % options_.m == 0) continue;
-      schema.refuse(
-          "maskllm.m",
-          fmt::format("it does not divide the {} inputs of {}, so this model cannot be masked",
-                      parameter.columns, base.pieces(id).front().name));
-    }
   }
 
-  [[nodiscard]] bool needs_gradient(const model::Parameter& parameter) const override {
-    return is_masked(parameter);
+  [[nodiscard]] double default_rate(Index /*updates*/) const override { return 5e-4; }
+
+  void check_start(const model::Source& base, const deck::Schema& schema,
+                   const parallel::Communicator& ranks) const override {
+    if (options_.prior_kind() != PriorKind::file) return;
+    ranks.agree([&] {
+      if (std::filesystem::exists(options_.prior)) return;
+      schema.refuse("maskllm.prior",
+                    "there is no such file; name a mask file, or one of 'none', 'magnitude', "
+                    "'wanda', 'sparsegpt', 'sparsegpt_update'");
+    });
+    open_mask(options_.prior, base, options_, ranks);
+  }
+
+  [[nodiscard]] train::Objective objective() const override {
+    if (!learns_) return {};
+    return {options_.trains_weights() ? model::any_parameter : options_.masked(),
+            options_.distillation};
   }
 
   [[nodiscard]] Index rows_per_gradient(Index global_batch) const override {
@@ -85,11 +59,33 @@ class Definition final : public train::RecipeDefinition {
   }
 
   [[nodiscard]] std::unique_ptr<train::Recipe> build(const train::Context& context) const override {
+    if (!learns_) return build_pruning(context, options_);
     return std::make_unique<MaskLearning>(context, options_);
   }
 
  private:
+  /// Each rule gives the published value for Llama-2-7B.
+  void follow_size(train::Settings& settings, const model::Source& base,
+                   const deck::Schema& schema) const {
+    double weights = 0;
+    for (const model::ParameterId id : options_.masked_ids())
+      weights += static_cast<double>(base.parameters()[id].rows * base.parameters()[id].columns);
+    if (!schema.given("schedule.global_batch")) {
+      const double rows =
+          std::max(1024.0, weights / 8192) / static_cast<double>(settings.data.seq_len.value());
+      settings.schedule.global_batch =
+          std::max(options_.draws, Index{1} << std::clamp(std::lround(std::log2(rows)), 0L, 8L));
+    }
+    if (!schema.given("optimizer.eps")) {
+      // A gate's share of a gradient of norm 1. Gates that feel less should move less.
+      const double gates =
+          weights / static_cast<double>(options_.m) * options_.sparsity().candidates();
+      settings.optimizer.eps = to_two_digits(1 / std::sqrt(gates));
+    }
+  }
+
   Options options_;
+  bool learns_ = true;
 };
 
 }  // namespace

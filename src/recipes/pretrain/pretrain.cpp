@@ -1,86 +1,80 @@
 #include "recipes/pretrain/pretrain.hpp"
 
+#include "llmtrain/core/console.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/model/export.hpp"
+#include "llmtrain/train/master_weights.hpp"
+#include "recipes/pretrain/sparse_base.hpp"
 
 namespace llmtrain::recipes::pretrain {
 namespace {
 
 using model::ParameterId;
 
+struct Options {
+  bool keep_sparsity = true;
+};
+
 class Pretraining final : public train::Recipe {
  public:
-  explicit Pretraining(const train::Context& context)
-      : context_(context), network_(context.network) {
-    const model::Parameters& parameters = context.base.parameters();
-    for (ParameterId id = 0; id < parameters.size(); ++id) {
-      const model::Parameter& parameter = parameters[id];
-      const bool decays =
-          parameter.role == model::Role::matrix || parameter.role == model::Role::table;
-      masters_.push_back(
-          context.optimizer.add(parameter.name, {parameter.rows, parameter.columns}, decays,
-                                trains_in_place() ? network_.own_weights(id) : Tensor{}));
-    }
+  Pretraining(const train::Context& context, Options options)
+      : context_(context), options_(options), masters_(context, 1, /*may_alias=*/true) {}
+
+  void load_frozen() override {
+    if (!context_.training || !options_.keep_sparsity) return;
+    sparse_ = find_sparse_matrices(context_.base, context_.ranks);
+    if (!sparse_.empty())
+      say("{} of the model's matrices are N:M sparse, and keep their zeros", sparse_.size());
   }
 
-  void load_frozen() override {}
-
-  void initialise(Index /*updates*/) override {
-    for (ParameterId id = 0; id < std::ssize(masters_); ++id) network_.read_base(id, masters_[id]);
-  }
+  void initialise(const data::TrainingRows& /*data*/) override { masters_.load_base(); }
 
   train::Series update(const train::Update& update) override {
+    train::Network& network = context_.network;
     set_result_weights();
-    network_.accumulate(update, update.rows, context_.totals);
+    network.accumulate(update, update.rows, context_.totals);
+    // With no gradient, a zero gains no momentum, and decay leaves it as it is.
+    for (const ParameterId id : sparse_)
+      context_.device.run(kernels::CopyZeros{masters_[id], network.own_gradient(id)});
     std::vector<train::Gradient> gradients;
-    for (ParameterId id = 0; id < std::ssize(masters_); ++id) {
-      gradients.push_back(train::stored_gradient(context_.device, network_.own_gradient(id)));
-    }
+    for (ParameterId id = 0; id < context_.base.parameters().size(); ++id)
+      gradients.push_back(train::stored_gradient(context_.device, network.own_gradient(id)));
     context_.optimizer.step(update, gradients);
     return {};
   }
 
-  void set_result_weights() override {
-    for (ParameterId id = 0; id < std::ssize(masters_); ++id) {
-      if (!trains_in_place())
-        context_.device.run(kernels::Combine{.in = masters_[id], .out = network_.own_weights(id)});
-      network_.share_weights(id);
-    }
-  }
+  void set_result_weights() override { masters_.publish(model::any_parameter); }
 
   [[nodiscard]] std::string result_name() const override { return "trained"; }
 
   void export_to(const std::filesystem::path& folder) override {
-    const auto read = [&](ParameterId id, Range rows, std::span<float> values) {
-      const Tensor part = masters_[id].row_range(rows.shifted(-network_.own_rows(id).begin));
-      std::ranges::copy(context_.device.download(part), values.begin());
-    };
-    model::export_model(folder, context_.base, read, context_.ranks);
+    model::export_model(folder, context_.base, masters_.reader(), context_.ranks);
   }
 
  private:
-  /// In fp32 the working weights are their own master copy, unless that is offloaded.
-  [[nodiscard]] bool trains_in_place() const {
-    return network_.type() == DType::f32 &&
-           context_.optimizer.placement().values == device::Memory::device;
-  }
-
   train::Context context_;
-  train::Network& network_;
-  std::vector<Tensor> masters_;
+  Options options_;
+  train::MasterWeights masters_;
+  std::vector<ParameterId> sparse_;
 };
 
 class Definition final : public train::RecipeDefinition {
  public:
-  void choose_defaults(train::Settings& /*settings*/) const override {}
-
-  [[nodiscard]] bool needs_gradient(const model::Parameter& /*parameter*/) const override {
-    return true;
+  void declare(deck::Schema& schema) override {
+    schema.key("pretrain.keep_sparsity", options_.keep_sparsity)
+        .help("Where a linear layer of the base model is N:M sparse, keep its zeros.");
   }
+
+  [[nodiscard]] double default_rate(Index /*updates*/) const override { return 1e-4; }
+
+  [[nodiscard]] train::Objective objective() const override { return {model::any_parameter}; }
 
   [[nodiscard]] std::unique_ptr<train::Recipe> build(const train::Context& context) const override {
-    return std::make_unique<Pretraining>(context);
+    return std::make_unique<Pretraining>(context, options_);
   }
+
+ private:
+  Options options_;
 };
 
 }  // namespace

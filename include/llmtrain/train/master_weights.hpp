@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "llmtrain/train/recipe.hpp"
+
+namespace llmtrain::train {
+
+/// This rank's rows of every parameter of the model, as fp32 arrays that the optimiser trains, in
+/// the order of the parameters.
+class MasterWeights {
+ public:
+  /// If `may_alias`, fp32 working weights are their own master copy, unless that is offloaded.
+  MasterWeights(const Context& context, double rate_factor, bool may_alias);
+
+  [[nodiscard]] Tensor operator[](model::ParameterId id) const { return masters_[id]; }
+
+  /// Collective.
+  void load_base() const;
+  /// Collective. Makes the working weights of the parameters that `which` selects.
+  void publish(const model::ParameterFilter& which) const;
+
+  [[nodiscard]] model::RowReader reader() const;
+
+ private:
+  Context context_;
+  bool aliased_;
+  std::vector<Tensor> masters_;
+};
+
+/// Some rows of an array of which `own` holds the rows from `first_row` on.
+inline std::vector<float> download_rows(const device::Device& device, Tensor own, Index first_row,
+                                        Range rows) {
+  return device.download(own.row_range(rows.shifted(-first_row)));
+}
+
+}  // namespace llmtrain::train
