@@ -102,8 +102,9 @@ class Draw {
 
 /// Calls use(candidate, the gradient of its gates) for one pack of groups.
 template <class G, class Use>
-LLMTRAIN_KERNEL void for_each_gradient(const G& groups, const GateGradient& gradient,
-                                       const Draw<G>& draw, Lanes at, const Use& use) {
+LLMTRAIN_KERNEL void for_each_gradient(const G& groups, const GateGradient& gradient, Lanes at,
+                                       const Use& use) {
+  const Draw draw(groups, gradient.draw, at);
   typename G::PerSlot weights;
   typename G::PerSlot d_mask;
   groups.load(gradient.draw.weights, at, weights);

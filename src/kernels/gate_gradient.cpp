@@ -13,7 +13,7 @@ struct SquaresRow {
     const G groups(draw.sparsity, draw.weights, row);
     Pack squares = splat(0);
     groups.for_each(team, [&](Lanes at) {
-      for_each_gradient(groups, op.gradient, Draw(groups, draw, at), at,
+      for_each_gradient(groups, op.gradient, at,
                         [&](int /*k*/, const Pack& g) { squares += at.live(g * g); });
     });
     groups.store_sum(team, squares, op.squares);
@@ -26,30 +26,15 @@ struct StoreRow {
     const G groups(op.gradient.draw.sparsity, op.gradient.draw.weights, row);
     auto* out = row_of<float>(op.out, row);
     groups.for_each(team, [&](Lanes at) {
-      const Draw draw(groups, op.gradient.draw, at);
-      for_each_gradient(groups, op.gradient, draw, at, [&](int k, const Pack& g) {
+      for_each_gradient(groups, op.gradient, at, [&](int k, const Pack& g) {
         const Lanes gates = groups.gates_at(at, k);
         gates.store(out, op.accumulate ? Pack(gates.load(out) + g) : g);
       });
-      if (op.d_weights) store_weight_gradient(op, groups, draw, at);
     });
-  }
-
-  static LLMTRAIN_KERNEL void store_weight_gradient(const StoreGateGradient& op, const G& groups,
-                                                    const Draw<G>& draw, Lanes at) {
-    typename G::PerSlot sum;
-    groups.load(op.gradient.d_masked, at, sum);
-    draw.apply(sum);
-    if (op.accumulate) {
-      typename G::PerSlot earlier;
-      groups.load(op.d_weights, at, earlier);
-      groups.for_each_slot([&](int j) { sum[j] += earlier[j]; });
-    }
-    groups.store(op.d_weights, at, sum);
   }
 };
 
-template <class Moment>
+template <class Moment, bool IsStored>
 struct WithMoments {
   template <class G>
   struct StepRow {
@@ -66,10 +51,10 @@ struct WithMoments {
           before.offer(k, groups.load_gates(op.step.value, at, k));
           after.offer(k, step.take(groups.gates_at(at, k), g));
         };
-        if (op.stored) {
+        if constexpr (IsStored) {
           groups.for_each_candidate([&](int k) { take(k, groups.load_gates(op.stored, at, k)); });
         } else {
-          for_each_gradient(groups, op.gradient, Draw(groups, draw, at), at, take);
+          for_each_gradient(groups, op.gradient, at, take);
         }
         changes += at.live((before.candidate - after.candidate).abs().min(1.0F));
       });
@@ -90,8 +75,12 @@ void StoreGateGradient::run(const Queue& queue) const {
 
 void GateAdamW::run(const Queue& queue) const {
   with_moments(step, [&]<class Moment>(Moment) {
-    launch_groups<WithMoments<Moment>::template StepRow>(queue, *this, gradient.draw.sparsity,
-                                                         gradient.draw.weights);
+    const MaskDraw& draw = gradient.draw;
+    if (stored)
+      return launch_groups<WithMoments<Moment, true>::template StepRow>(queue, *this, draw.sparsity,
+                                                                        draw.weights);
+    launch_groups<WithMoments<Moment, false>::template StepRow>(queue, *this, draw.sparsity,
+                                                                draw.weights);
   });
 }
 

@@ -36,14 +36,7 @@ std::vector<Change> changes_since(const Job& job, const Identity& now, const Ide
 }
 
 bool is_allowed(const Job& job, const Change& change) {
-  const auto named = [&](const std::string& key) {
-    return std::ranges::count(job.settings().run.allow_change, key) > 0;
-  };
-  // Rates that the deck leaves open follow the run's length.
-  const bool is_open_rate = (change.key == "schedule.lr" || change.key == "schedule.min_lr") &&
-                            !job.schema().given("schedule.lr") && !job.schema().given(change.key);
-  return named(change.key) ||
-         (is_open_rate && (named("schedule.steps") || named("schedule.epochs")));
+  return std::ranges::count(job.settings().run.allow_change, change.key) > 0;
 }
 
 void refuse_any(const Job& job, const std::vector<Change>& changes,

@@ -186,6 +186,17 @@ std::optional<Index> RunFolder::exported_step() const {
   return step < 0 ? std::nullopt : std::optional(step);
 }
 
+void RunFolder::rename_export() const {
+  if (!fs::exists(path_ / "export")) return;
+  const auto step = read_exported_step();
+  fs::rename(path_ / "export", unused_name(path_ / (step ? fmt::format("export-step-{:06}", *step)
+                                                         : "export-earlier")));
+}
+
+void RunFolder::retire_export() const {
+  ranks_.on_root([&] { rename_export(); });
+}
+
 void RunFolder::publish_export(Index step,
                                const std::function<void(const fs::path&)>& write) const {
   const fs::path folder = path_ / "export";
@@ -198,11 +209,7 @@ void RunFolder::publish_export(Index step,
   ranks_.on_root([&] {
     const nlohmann::json record{{"recipe", job_.settings().run.recipe}, {"step", step}};
     io::write_file(partial / export_record_name, record.dump(2) + "\n");
-    if (fs::exists(folder)) {
-      const auto earlier = read_exported_step();
-      fs::rename(folder, unused_name(path_ / (earlier ? fmt::format("export-step-{:06}", *earlier)
-                                                      : "export-earlier")));
-    }
+    rename_export();
     io::publish(partial, folder);
   });
 }

@@ -47,6 +47,9 @@ class RunFolder {
   /// The step of the complete export, if there is one.
   [[nodiscard]] std::optional<Index> exported_step() const;
 
+  /// Renames export/, if there is one.
+  void retire_export() const;
+
   /// Has `write` fill a new folder, which then becomes export/. An earlier one is renamed.
   void publish_export(Index step,
                       const std::function<void(const std::filesystem::path&)>& write) const;
@@ -54,6 +57,7 @@ class RunFolder {
  private:
   [[nodiscard]] std::vector<Index> steps_on_disk() const;
   [[nodiscard]] std::optional<Index> read_exported_step() const;
+  void rename_export() const;
   void lock();
 
   const Job& job_;

@@ -31,10 +31,7 @@ void ScheduleOptions::declare(deck::Schema& schema) {
       .derived_default("planned")
       .help(
           "Rows that a rank takes through the model at once. It changes results only by rounding.");
-  schema.key("schedule.lr", lr)
-      .above(0)
-      .derived_default("1e-4 for pretrain; by the number of updates for maskllm")
-      .help("The peak learning rate of what the recipe trains.");
+  schema.key("schedule.lr", lr).above(0).help("The peak learning rate of what the recipe trains.");
   schema.key("schedule.min_lr", min_lr)
       .at_least(0)
       .derived_default("lr / 10")
@@ -47,20 +44,17 @@ void ScheduleOptions::declare(deck::Schema& schema) {
       .help("How the rate falls after the warm-up.");
 }
 
-void ScheduleOptions::complete_length(const deck::Schema& schema) {
+void ScheduleOptions::complete(const deck::Schema& schema) {
   if (steps && epochs)
     schema.refuse("schedule.epochs", "schedule.steps is given too; keep one of them");
   if (!epochs) steps = steps.value_or(default_steps);
-  if (decay == "constant" && min_lr)
-    schema.refuse("schedule.min_lr", "a constant rate has no minimum; remove it");
-}
-
-void ScheduleOptions::complete_rates(const deck::Schema& schema, double default_rate) {
-  lr = lr.value_or(default_rate);
-  if (decay == "constant") return;
-  min_lr = min_lr.value_or(*lr / 10);
-  if (*min_lr > *lr)
-    schema.refuse("schedule.min_lr", fmt::format("it exceeds schedule.lr = {}", *lr));
+  if (decay == "constant") {
+    if (min_lr) schema.refuse("schedule.min_lr", "a constant rate has no minimum; remove it");
+    return;
+  }
+  min_lr = min_lr.value_or(lr / 10);
+  if (*min_lr > lr)
+    schema.refuse("schedule.min_lr", fmt::format("it exceeds schedule.lr = {}", lr));
 }
 
 Index ScheduleOptions::updates(Index rows_per_pass) const {
@@ -73,14 +67,13 @@ Index ScheduleOptions::updates(Index rows_per_pass) const {
 }
 
 double ScheduleOptions::rate(Index step, Index updates) const {
-  const double peak = lr.value();
   if (step <= warmup_steps)
-    return peak * static_cast<double>(step) / static_cast<double>(warmup_steps);
-  if (decay == "constant") return peak;
+    return lr * static_cast<double>(step) / static_cast<double>(warmup_steps);
+  if (decay == "constant") return lr;
   const double done =
       static_cast<double>(step - 1 - warmup_steps) / static_cast<double>(updates - warmup_steps);
   const double left = decay == "linear" ? 1 - done : (1 + std::cos(std::numbers::pi * done)) / 2;
-  return std::lerp(min_lr.value(), peak, left);
+  return std::lerp(min_lr.value(), lr, left);
 }
 
 }  // namespace llmtrain::train

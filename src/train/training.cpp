@@ -61,6 +61,7 @@ class Training {
       return ExitStatus::finished;
     }
     folder_.begin(position_.step);
+    if (!restarted) folder_.retire_export();  // it must not pass for the result of this start
     write_log();
 
     const std::string stopped_by = train(restarted);
@@ -84,7 +85,6 @@ class Training {
         rows_.emplace(corpus_.train, job_.seq_len(), job_.seed()).rows_per_pass();
     const Index batch = settings_.schedule.global_batch;
     updates_ = settings_.schedule.updates(rows_per_pass);
-    job_.record_length(updates_);
     if (corpus_.valid) valid_ = job_.scoring_rows(corpus_.valid);
     if (corpus_.test) test_ = job_.scoring_rows(corpus_.test);
     say("{}: {} updates of {} x {} tokens; {}", settings_.run.recipe, updates_, batch,
@@ -222,7 +222,7 @@ class Training {
   }
 
   Stopwatch launch_;
-  Job& job_;
+  const Job& job_;
   const Settings& settings_;
   const parallel::Communicator& world_;
   Machine machine_;

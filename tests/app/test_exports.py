@@ -19,9 +19,9 @@ from harness import (
     tiny_job,
     valid_ids,
 )
-from masks import assert_masked, read_masks
 from safetensors.numpy import save_file
 
+from masks import assert_masked, read_masks
 from reference import Model, candidates
 
 ROUNDING = {"F32": 0, "F16": 2**-11, "BF16": 2**-8}

@@ -16,8 +16,9 @@ from harness import (
     read_tensors,
     tiny_job,
 )
-from masks import as_output_by_input, assert_masked, exported_masks, linear_weights, read_masks
 from safetensors.numpy import save_file
+
+from masks import as_output_by_input, assert_masked, exported_masks, linear_weights, read_masks
 
 FIRST = "transformer.h.0.attn.c_attn.weight"
 

@@ -15,6 +15,8 @@ from harness import (
     tiny_job,
     write_ids,
 )
+from safetensors.numpy import save_file
+
 from masks import (
     as_output_by_input,
     assert_masked,
@@ -23,8 +25,6 @@ from masks import (
     read_masks,
     share_of_equal_groups,
 )
-from safetensors.numpy import save_file
-
 from reference import Model, candidates
 
 CALIBRATED = ["wanda", "sparsegpt", "sparsegpt_update"]
@@ -184,7 +184,10 @@ def test_eval_and_export_take_a_pruned_checkpoint_under_the_plain_deck(job):
 
 def test_a_run_of_no_updates_begins_anew_under_an_allowed_change(job):
     job.train("schedule.steps=0")
-    extended = job.train("run.allow_change=schedule.steps")
+    job.set({"run.allow_change": "schedule.steps"})
+    stopped = job.train("run.stop_at=0", status=STOPPED)
+    assert [path.name for path in stopped.path.glob("export*")] == ["export-step-000000"]
+    extended = job.train()
     assert_identical(extended.state(), job.train(into="fresh").state())
 
 

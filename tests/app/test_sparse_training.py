@@ -20,9 +20,9 @@ from harness import (
     tiny_job,
     valid_ids,
 )
-from masks import assert_masked, exported_masks, linear_weights
 from safetensors.numpy import save_file
 
+from masks import assert_masked, exported_masks, linear_weights
 from reference import Model
 
 

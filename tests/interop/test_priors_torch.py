@@ -1,13 +1,14 @@
 """Wanda and SparseGPT on a real model, against their statement in PyTorch."""
 
 import numpy as np
-import prune_peer
 import pytest
 import torch
 from harness import ROOT, Job, write_ids
 from huggingface_hub import snapshot_download
-from masks import exported_masks, share_of_equal_groups
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import prune_peer
+from masks import exported_masks, share_of_equal_groups
 
 MODEL, ROWS, LENGTH = "distilbert/distilgpt2", 16, 256
 

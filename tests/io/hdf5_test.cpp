@@ -35,6 +35,7 @@ struct Hdf5OnRanks : testing::Test {
   void expect_no_file() const {
     world.barrier();
     EXPECT_TRUE(fs::is_empty(scratch.path()));
+    world.barrier();  // or the root could start its next file while another rank looks
   }
 };
 

@@ -142,14 +142,15 @@ class Gates : public test::InEachType {
   }
 
   struct Expected {
-    Matrix masked, d_weights, gradient;
+    Matrix masked, gradient;
     Matrix kept_squares{rows, 1}, peaks{rows, 1}, gradient_squares{rows, 1};
   };
 
   [[nodiscard]] Expected reference(const GateGradient& op) const {
     const MaskDraw& draw = op.draw;
     const int m = draw.sparsity.m();
-    Expected expected{get(draw.weights), get(op.d_masked), get(draw.gates)};
+    const Matrix d_masked = get(op.d_masked);
+    Expected expected{get(draw.weights), get(draw.gates)};
     for (Index i = 0; i < rows * groups; ++i) {
       const Index row = i / groups;
       const Index at = i % groups;
@@ -164,14 +165,13 @@ class Gates : public test::InEachType {
                   draw.hard};
       for (Index j = 0; j < m; ++j) {
         group.weights.push_back(expected.masked(row, m * at + j));
-        group.d_masked.push_back(expected.d_weights(row, m * at + j));
+        group.d_masked.push_back(d_masked(row, m * at + j));
       }
       for (Index k = 0; k < draw.sparsity.candidates(); ++k)
         group.gates.push_back(expected.gradient(row, k * groups + at));
       const Values mask = group.mask();
       for (Index j = 0; j < m; ++j) {
         expected.kept_squares(row, 0) += std::pow(expected.masked(row, m * at + j) *= mask[j], 2);
-        expected.d_weights(row, m * at + j) *= mask[j];
       }
       const Values slopes = group.gradient();
       for (Index k = 0; k < std::ssize(slopes); ++k) {
@@ -189,8 +189,7 @@ class Gates : public test::InEachType {
                              draw.temperature));
     const DrawMask mask{draw, empty(rows, draw.weights.columns, type()), empty(rows, 1),
                         empty(rows, 1)};
-    const StoreGateGradient store{gradient, empty(rows, draw.gates.columns),
-                                  empty(rows, draw.weights.columns)};
+    const StoreGateGradient store{gradient, empty(rows, draw.gates.columns)};
     const GateGradientSquares squares{gradient, empty(rows, 1)};
     device->run(mask);
     device->run(store);
@@ -202,7 +201,6 @@ class Gates : public test::InEachType {
     EXPECT_LT(error(mask.kept_squares, expected.kept_squares), fp32_bound);
     EXPECT_LT(error(mask.peak_probabilities, expected.peaks), fp32_bound);
     EXPECT_LT(error(store.out, expected.gradient), fp32_bound);
-    EXPECT_LT(error(store.d_weights, expected.d_weights), fp32_bound);
     EXPECT_LT(error(squares.squares, expected.gradient_squares), fp32_bound);
   }
 };

@@ -46,7 +46,7 @@ struct MaskDraw {
   bool hard = false;  ///< m is the candidate with the largest y, but has the soft mask's gradient
 };
 
-/// out = weights * m.
+/// out = weights * m; it may be `weights`.
 struct DrawMask {
   MaskDraw draw;
   Tensor out;
@@ -72,8 +72,6 @@ struct GateGradientSquares {
 struct StoreGateGradient {
   GateGradient gradient;
   Tensor out;
-  /// Optional, and may be d_masked: the gradient of the loss alone with respect to the weights.
-  Tensor d_weights;
   bool accumulate = false;
   LLMTRAIN_OPERATION;
 };

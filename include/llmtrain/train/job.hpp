@@ -39,9 +39,6 @@ class Job {
   [[nodiscard]] data::ScoringRows scoring_rows(
       const std::shared_ptr<const data::TokenStream>& stream) const;
 
-  /// Fills in the rates, which a run that counts in epochs knows only once it has seen its data.
-  void record_length(Index updates);
-
   /// Takes the recipe's keys and the run's length from a checkpoint, since they shape its state.
   void adopt(const std::map<std::string, std::string>& saved_settings);
 

@@ -70,9 +70,6 @@ class RecipeDefinition {
   virtual void complete(Settings& /*settings*/, const model::Source& /*base*/,
                         const deck::Schema& /*schema*/) {}
 
-  /// The peak rate of a run of so many updates, where the deck gives none.
-  [[nodiscard]] virtual double default_rate(Index updates) const = 0;
-
   /// Collective. Refuses a fault in the files that only a new run reads.
   virtual void check_start(const model::Source& /*base*/, const deck::Schema& /*schema*/,
                            const parallel::Communicator& /*ranks*/) const {}

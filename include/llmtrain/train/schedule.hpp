@@ -12,16 +12,15 @@ struct ScheduleOptions {
   std::optional<double> epochs;
   Index global_batch = 256;
   std::optional<Index> micro_batch;
-  std::optional<double> lr;
+  double lr = 1e-4;
   std::optional<double> min_lr;
   Index warmup_steps = 0;
   std::string decay = "cosine";
 
   void declare(deck::Schema& schema);
 
-  // Both refuse contradictions and fill in derived defaults.
-  void complete_length(const deck::Schema& schema);
-  void complete_rates(const deck::Schema& schema, double default_rate);
+  /// Refuses contradictions and fills in the derived defaults.
+  void complete(const deck::Schema& schema);
 
   [[nodiscard]] Index updates(Index rows_per_pass) const;
 

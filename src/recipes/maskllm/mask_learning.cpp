@@ -32,7 +32,7 @@ MaskLearning::MaskLearning(const train::Context& context, const Options& options
     : context_(context), options_(options), sparsity_(options.sparsity()) {
   const model::Parameters& parameters = context.base.parameters();
   if (options.trains_weights()) {
-    masters_.emplace(context, options.weight_lr / context.settings.schedule.lr.value_or(1),
+    masters_.emplace(context, options.weight_lr / context.settings.schedule.lr,
                      /*may_alias=*/false);
     for (ParameterId id = 0; context.training && options.draws > 1 && id < parameters.size();
          ++id) {
@@ -120,22 +120,21 @@ kernels::GateGradient MaskLearning::gradient_of(const Layer& layer, const train:
           static_cast<float>(reward)};
 }
 
-Tensor MaskLearning::weight_gradient(ParameterId id) const {
-  if (!masters_) return {};
-  return weight_gradients_.empty() ? context_.network.own_gradient(id) : weight_gradients_[id];
-}
-
 void MaskLearning::store_gradients(const train::Update& update, Index draw) const {
+  const device::Device& device = context_.device;
   for (const Layer& layer : layers_) {
     if (!layer.gate_gradient) continue;
-    context_.device.run(kernels::StoreGateGradient{gradient_of(layer, update, draw),
-                                                   layer.gate_gradient, weight_gradient(layer.id),
-                                                   draw > 0});
+    const kernels::GateGradient gradient = gradient_of(layer, update, draw);
+    device.run(kernels::StoreGateGradient{gradient, layer.gate_gradient, draw > 0});
+    if (!masters_) continue;
+    // The weights' own gradient is that of the masked weights under the same mask.
+    kernels::MaskDraw same_mask = gradient.draw;
+    same_mask.weights = gradient.d_masked;
+    device.run(kernels::DrawMask{same_mask, gradient.d_masked, layer.row_squares, layer.row_sums});
   }
   for (ParameterId id = 0; id < std::ssize(weight_gradients_); ++id) {
-    if (options_.masks(context_.base.parameters()[id])) continue;
     const Tensor sum = weight_gradients_[id];
-    context_.device.run(kernels::Combine{
+    device.run(kernels::Combine{
         .in = context_.network.own_gradient(id), .addend = draw > 0 ? sum : Tensor{}, .out = sum});
   }
 }
@@ -143,8 +142,11 @@ void MaskLearning::store_gradients(const train::Update& update, Index draw) cons
 void MaskLearning::step(const train::Update& update) const {
   const device::Device& device = context_.device;
   std::vector<train::Gradient> gradients;
-  for (ParameterId id = 0; masters_ && id < context_.base.parameters().size(); ++id)
-    gradients.push_back(train::stored_gradient(device, weight_gradient(id)));
+  for (ParameterId id = 0; masters_ && id < context_.base.parameters().size(); ++id) {
+    gradients.push_back(train::stored_gradient(device, weight_gradients_.empty()
+                                                           ? context_.network.own_gradient(id)
+                                                           : weight_gradients_[id]));
+  }
   for (const Layer& layer : layers_) {
     const kernels::GateGradient gradient = gradient_of(layer, update, 0);
     gradients.push_back(
@@ -170,12 +172,12 @@ train::Series MaskLearning::update(const train::Update& update) {
                                layer.row_sums};
     });
     context_.network.accumulate(update, update.rows.part(draw, options_.draws), context_.totals);
-    store_gradients(update, draw);
     for (const Layer& layer : layers_) {
       context_.totals.add("regulariser", layer.row_squares, per_draw);
       context_.totals.add("max_probability", layer.row_sums,
                           per_draw / static_cast<double>(groups_));
     }
+    store_gradients(update, draw);
   }
   step(update);
   const Annealing now(options_, update);

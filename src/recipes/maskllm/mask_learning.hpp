@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "llmtrain/kernels/gates.hpp"
+#include "llmtrain/train/master_weights.hpp"
 #include "llmtrain/train/recipe.hpp"
 #include "recipes/maskllm/gate_start.hpp"
-#include "llmtrain/train/master_weights.hpp"
 
 namespace llmtrain::recipes::maskllm {
 
@@ -42,7 +42,6 @@ class MaskLearning final : public train::Recipe {
                                           Index draw) const;
   [[nodiscard]] kernels::GateGradient gradient_of(const Layer& layer, const train::Update& update,
                                                   Index draw) const;
-  [[nodiscard]] Tensor weight_gradient(model::ParameterId id) const;
   void store_gradients(const train::Update& update, Index draw) const;
   void step(const train::Update& update) const;
 
@@ -57,7 +56,7 @@ class MaskLearning final : public train::Recipe {
   const Options& options_;
   kernels::Sparsity sparsity_;
   std::optional<train::MasterWeights> masters_;  ///< if the weights train too
-  std::vector<Tensor> weight_gradients_;  ///< their sums over several draws
+  std::vector<Tensor> weight_gradients_;         ///< their sums over several draws
   std::vector<Layer> layers_;
   Index groups_ = 0;  ///< in the whole model
   Tensor choices_;

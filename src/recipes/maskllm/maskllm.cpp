@@ -14,6 +14,7 @@ double to_two_digits(double value) { return std::stod(fmt::format("{:.1e}", valu
 class Definition final : public train::RecipeDefinition {
  public:
   void choose_defaults(train::Settings& settings) const override {
+    settings.schedule.lr = 5e-4;
     settings.optimizer.beta1 = 0.5;  // with more momentum, hard masks overshoot
     settings.model.dropout = 0;
   }
@@ -33,8 +34,6 @@ class Definition final : public train::RecipeDefinition {
                                 settings.schedule.global_batch));
     }
   }
-
-  [[nodiscard]] double default_rate(Index /*updates*/) const override { return 5e-4; }
 
   void check_start(const model::Source& base, const deck::Schema& schema,
                    const parallel::Communicator& ranks) const override {

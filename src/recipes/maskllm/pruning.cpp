@@ -2,9 +2,9 @@
 
 #include <map>
 
+#include "llmtrain/train/master_weights.hpp"
 #include "recipes/maskllm/mask_export.hpp"
 #include "recipes/maskllm/prior.hpp"
-#include "llmtrain/train/master_weights.hpp"
 
 namespace llmtrain::recipes::maskllm {
 namespace {

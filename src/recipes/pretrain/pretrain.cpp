@@ -65,8 +65,6 @@ class Definition final : public train::RecipeDefinition {
         .help("Where a linear layer of the base model is N:M sparse, keep its zeros.");
   }
 
-  [[nodiscard]] double default_rate(Index /*updates*/) const override { return 1e-4; }
-
   [[nodiscard]] train::Objective objective() const override { return {model::any_parameter}; }
 
   [[nodiscard]] std::unique_ptr<train::Recipe> build(const train::Context& context) const override {
