@@ -70,7 +70,9 @@ class InputSums:
         self.total += x.square().sum(0) if self.diagonal_only else x.T @ x
 
 
-def first_inputs(model: Any, block: nn.Module, ids: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+def first_inputs(
+    model: nn.Module, block: nn.Module, ids: Tensor
+) -> tuple[Tensor, Callable[..., Any]]:
     """What the model hands its first block, and how it calls any block on such rows."""
     seen: list[Any] = []
 
@@ -87,11 +89,11 @@ def first_inputs(model: Any, block: nn.Module, ids: Tensor) -> tuple[Tensor, Cal
     return args[0], lambda any_block, x: any_block(x, *args[1:], **kwargs)
 
 
-@torch.no_grad()
 def prune(
-    model: Any, ids: Tensor, method: str, order: str, n: int = 2, m: int = 4
+    model: nn.Module, ids: Tensor, method: str, order: str, n: int = 2, m: int = 4
 ) -> dict[str, Tensor]:
     """Prunes the model in place. Returns each matrix's mask as [output, input], by its name."""
+    model.requires_grad_(False)
     blocks = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
     names = {module: name for name, module in model.named_modules()}
     batches = ids.split(max(1, 1024 // ids.shape[1]))
