@@ -191,7 +191,7 @@ void Options::select_matrices(const model::Source& base, const deck::Schema& sch
     if (excluded == std::ssize(pieces)) continue;
     if (excluded > 0) {
       std::vector<std::string> names;
-      for (const model::Piece& piece : pieces) names.push_back(piece.name);
+      std::ranges::transform(pieces, std::back_inserter(names), &model::Piece::name);
       schema.refuse(
           "maskllm.exclude",
           fmt::format("{} form one matrix; exclude all of them or none", fmt::join(names, ", ")));

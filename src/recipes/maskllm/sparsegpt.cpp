@@ -74,8 +74,8 @@ bool SparseGpt::factor(std::span<const float> diagonal) {
   Range{0, inputs}.for_each_piece(block_width_,
                                   [&](Range columns) { blocks_.push_back({columns}); });
 
-  for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
-    const Range columns = block->columns;
+  for (Index number = std::ssize(blocks_) - 1; number >= 0; --number) {
+    const Range columns = blocks_[number].columns;
     const Range later{columns.end, inputs};
     if (!later.empty()) {
       for_each_tile(device_, columns.end, {0, columns.end}, [&](Range rows, int /*worker*/) {
@@ -86,7 +86,7 @@ bool SparseGpt::factor(std::span<const float> diagonal) {
                            .accumulate = true});
       });
     }
-    if (!invert(*block, diagonal)) return false;
+    if (!invert(blocks_[number], diagonal)) return false;
     for_each_tile(device_, columns.begin, {0, columns.begin}, [&](Range rows, int worker) {
       const Tensor solved = scratch_[worker].panel.reshaped(rows.size(), columns.size());
       device_.run(Matmul{.left = plain(factor_.block(rows, columns)),
