@@ -26,7 +26,8 @@ def test_a_prior_agrees_with_pytorch(tmp_path, prior, order):
     settings |= {"maskllm.prior": prior, "maskllm.calibration_order": order}
     run = Job(tmp_path, settings).train(ranks=2)
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    # In fp64, since one choice that rounding turns changes the rest of its row.
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float64).eval()
     masks = prune_peer.prune(model, torch.tensor(ids[:-1]).view(ROWS, LENGTH), prior, order)
     expected = {name: mask.numpy() for name, mask in masks.items()}
     assert share_of_equal_groups(exported_masks(run), expected) >= 0.999
