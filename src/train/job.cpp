@@ -118,22 +118,6 @@ double Job::flops_per_token() const {
          (objective.distillation > 0 ? forward : 0);
 }
 
-data::Corpus Job::open_corpus(data::Need need, const parallel::Communicator& ranks) const {
-  return data::open_corpus(settings_.data, schema_, vocabulary(), seed(), need, ranks);
-}
-
-data::ScoringRows Job::scoring_rows(const std::shared_ptr<const data::TokenStream>& stream) const {
-  const bool whole_windows = settings_.validation.protocol == "whole_windows";
-  if (whole_windows && (seq_len() < 2 || stream->size() < seq_len())) {
-    schema_.refuse("validation.protocol",
-                   fmt::format("{} held-out tokens and data.seq_len = {} leave nothing to score; "
-                               "use 'every_token'",
-                               stream->size(), seq_len()));
-  }
-  return {stream, seq_len(),
-          whole_windows ? data::Protocol::whole_windows : data::Protocol::every_token};
-}
-
 std::vector<deck::KeyDescription> describe_keys(std::span<const RecipeEntry> recipes) {
   std::vector<deck::KeyDescription> keys;
   std::map<std::string, std::vector<std::string>> defaults_by_recipe;

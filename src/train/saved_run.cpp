@@ -6,6 +6,7 @@
 #include "llmtrain/train/commands.hpp"
 #include "train/report.hpp"
 #include "train/restart.hpp"
+#include "train/run_data.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -46,21 +47,17 @@ void load_state(Job& job, const Machine& machine, const RunFolder& folder, Loade
 
 void run_preparation(const Job& job, const parallel::Communicator& world) {
   share_cores(world.same_node());
-  if (job.settings().data.mock) job.schema().refuse("data.mock", "mock data needs no preparation");
-  const data::Corpus corpus = job.open_corpus(data::Need::everything, world);
-  const auto tokens = [](const auto& stream) { return format_count(stream ? stream->size() : 0); };
-  say("ready in {}: {} training, {} validation and {} test tokens", job.settings().data.cache,
-      tokens(corpus.train), tokens(corpus.valid), tokens(corpus.test));
+  prepare_data(job, world);
 }
 
 void run_evaluation(Job& job, const parallel::Communicator& world) {
   const Machine machine = Machine::discover(job, world);
   print_model(job);
-  const data::Corpus corpus = job.open_corpus(data::Need::validation, world);
-  if (!corpus.valid)
+  const RunData data(job, data::Need::validation, world);
+  if (!data.valid)
     job.schema().refuse("data.split",
                         "there is no validation share to score; give one, or data.valid_files");
-  const data::ScoringRows rows = job.scoring_rows(corpus.valid);
+  const data::ScoringRows& rows = *data.valid;
   LoadedState state;
   load_state(job, machine, RunFolder(job, world), state);
   if (state.engine) {

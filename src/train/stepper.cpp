@@ -15,11 +15,11 @@ double gibibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 30); }
 }  // namespace
 
 Stepper::Stepper(const Job& job, const parallel::Communicator& ranks, Engine& engine,
-                 const data::TrainingRows& rows, Index updates, double peak_flops)
+                 const RunData& data, Index updates, double peak_flops)
     : job_(job),
       ranks_(ranks),
       engine_(engine),
-      rows_(rows),
+      data_(data),
       updates_(updates),
       flops_per_token_(job.flops_per_token()),
       peak_flops_(peak_flops) {}
@@ -31,7 +31,7 @@ double Stepper::count_targets(Range rows) const {
   ranks_.agree([&] {
     for (Index row = own.begin; row < own.end; ++row) {
       batch.clear();
-      rows_.append(row, batch);
+      data_.train->append(row, batch);
       targets = std::accumulate(batch.loss_weights.begin(), batch.loss_weights.end(), targets);
     }
   });
@@ -66,7 +66,7 @@ void Stepper::advance(Position& position) {
   const ScheduleOptions& schedule = job_.settings().schedule;
   const Index step = position.step + 1;
   const Range rows{position.rows, position.rows + schedule.global_batch};
-  Update update{step, updates_,           schedule.rate(step, updates_), job_.seed(), rows_,
+  Update update{step, updates_,           schedule.rate(step, updates_), job_.seed(), *data_.train,
                 rows, count_targets(rows)};
   const bool scales_loss = engine_.network.type() == DType::f16;
   if (scales_loss)
@@ -97,6 +97,7 @@ void Stepper::advance(Position& position) {
                 {"tokens", position.tokens},
                 {"tokens_per_second", speed}};
   series.insert(series.end(), result.series.begin(), result.series.end());
+  std::ranges::copy(data_.series(position.rows), std::back_inserter(series));
   position.log.add("train", step, series);
 
   if (update.targets == 0) return say("step {} skipped: none of its tokens carries loss", step);

@@ -3,9 +3,9 @@
 #include <limits>
 #include <vector>
 
-#include "llmtrain/data/rows.hpp"
 #include "train/checkpoint.hpp"
 #include "train/engine.hpp"
+#include "train/run_data.hpp"
 
 namespace llmtrain::train {
 
@@ -13,8 +13,8 @@ namespace llmtrain::train {
 class Stepper {
  public:
   /// `peak_flops` is the machine's best rate of matrix products.
-  Stepper(const Job& job, const parallel::Communicator& ranks, Engine& engine,
-          const data::TrainingRows& rows, Index updates, double peak_flops);
+  Stepper(const Job& job, const parallel::Communicator& ranks, Engine& engine, const RunData& data,
+          Index updates, double peak_flops);
 
   /// Collective.
   void advance(Position& position);
@@ -43,7 +43,7 @@ class Stepper {
   const Job& job_;
   const parallel::Communicator& ranks_;
   Engine& engine_;
-  const data::TrainingRows& rows_;
+  const RunData& data_;
   Index updates_;
   double flops_per_token_;
   double peak_flops_;

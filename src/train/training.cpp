@@ -45,7 +45,7 @@ class Training {
     folder_.claim(/*create=*/false);
     if (folder_.checkpoint_steps().empty()) check_start();
     open_data();
-    identity_ = identify(job_, &corpus_, world_);
+    identity_ = identify(job_, &data_->corpus, world_);
     folder_.claim(/*create=*/true);
     bool restarted = false;
     use_newest_checkpoint(folder_, world_, [&](const CheckpointReader& checkpoint) {
@@ -80,20 +80,9 @@ class Training {
 
  private:
   void open_data() {
-    corpus_ = job_.open_corpus(data::Need::everything, world_);
-    const Index rows_per_pass =
-        rows_.emplace(corpus_.train, job_.seq_len(), job_.seed()).rows_per_pass();
-    const Index batch = settings_.schedule.global_batch;
-    updates_ = settings_.schedule.updates(rows_per_pass);
-    if (corpus_.valid) valid_ = job_.scoring_rows(corpus_.valid);
-    if (corpus_.test) test_ = job_.scoring_rows(corpus_.test);
-    say("{}: {} updates of {} x {} tokens; {}", settings_.run.recipe, updates_, batch,
-        job_.seq_len(),
-        settings_.data.mock ? "mock data"
-                            : fmt::format("{:.2f} passes over {} training tokens",
-                                          static_cast<double>(updates_ * batch) /
-                                              static_cast<double>(rows_per_pass),
-                                          format_count(corpus_.train->size())));
+    data_ = std::make_unique<RunData>(job_, data::Need::everything, world_);
+    updates_ = settings_.schedule.updates(data_->train->rows_per_pass());
+    data_->print_use(job_, updates_);
   }
 
   void check_start() const { job_.recipe().check_start(job_.base(), job_.schema(), world_); }
@@ -109,11 +98,11 @@ class Training {
     engine_ = Engine::start(job_, machine_, plan_);
     engine_->recipe->load_frozen();
     engine_->network.load_teacher();
-    stepper_.emplace(job_, machine_.grid.data, *engine_, *rows_, updates_, peak_flops);
+    stepper_.emplace(job_, machine_.grid.data, *engine_, *data_, updates_, peak_flops);
   }
 
   void initialise() {
-    engine_->recipe->initialise(*rows_);
+    engine_->recipe->initialise(*data_->train);
     engine_->optimizer.clear_moments();
   }
 
@@ -175,11 +164,11 @@ class Training {
   }
 
   void validate(bool in_full) {
-    if (!valid_) return;
+    if (!data_->valid) return;
     engine_->recipe->set_result_weights();
     const Index periodic_rows = settings_.validation.batches * settings_.schedule.global_batch;
     validation_ =
-        score(*valid_, in_full ? std::nullopt : std::optional(periodic_rows), "validating");
+        score(*data_->valid, in_full ? std::nullopt : std::optional(periodic_rows), "validating");
     position_.log.add("valid", position_.step,
                       {{"loss", validation_.loss}, {"perplexity", validation_.perplexity()}});
     say("validation after update {}: {}", position_.step, describe(validation_));
@@ -203,11 +192,11 @@ class Training {
   void compare_with_baselines() {
     Recipe& recipe = *engine_->recipe;
     std::vector<Baseline> rows = recipe.baselines();
-    if (!test_ && (!valid_ || rows.empty())) return;
+    if (!data_->test && (!data_->valid || rows.empty())) return;
     rows.push_back({recipe.result_name(), [&] { recipe.set_result_weights(); }});
     std::string table = fmt::format("{:<24}", "held-out perplexity");
-    if (valid_) table += fmt::format("{:>14}", "validation");
-    if (test_) table += fmt::format("{:>14}", "test");
+    if (data_->valid) table += fmt::format("{:>14}", "validation");
+    if (data_->test) table += fmt::format("{:>14}", "test");
     for (const Baseline& row : rows) {
       row.set_weights();
       table += fmt::format("\n  {:<22}", row.name);
@@ -215,8 +204,8 @@ class Training {
         table += fmt::format("{:>14.4f}", result.perplexity());
       };
       const std::string label = "scoring " + row.name;
-      if (valid_) add(&row == &rows.back() ? validation_ : score(*valid_, {}, label));
-      if (test_) add(score(*test_, {}, label));
+      if (data_->valid) add(&row == &rows.back() ? validation_ : score(*data_->valid, {}, label));
+      if (data_->test) add(score(*data_->test, {}, label));
     }
     print_line(table);
   }
@@ -228,9 +217,7 @@ class Training {
   Machine machine_;
   Plan plan_;
   RunFolder folder_;
-  data::Corpus corpus_;
-  std::optional<data::TrainingRows> rows_;
-  std::optional<data::ScoringRows> valid_, test_;
+  std::unique_ptr<const RunData> data_;
   Index updates_ = 0;
   Identity identity_;
   bool deck_has_changed_ = false;

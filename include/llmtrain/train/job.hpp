@@ -31,14 +31,6 @@ class Job {
   [[nodiscard]] data::Vocabulary vocabulary() const;
   [[nodiscard]] double flops_per_token() const;
 
-  /// Collective.
-  [[nodiscard]] data::Corpus open_corpus(data::Need need,
-                                         const parallel::Communicator& ranks) const;
-
-  /// Refuses a stream that has nothing to score under the deck's protocol.
-  [[nodiscard]] data::ScoringRows scoring_rows(
-      const std::shared_ptr<const data::TokenStream>& stream) const;
-
   /// Takes the recipe's keys and the run's length from a checkpoint, since they shape its state.
   void adopt(const std::map<std::string, std::string>& saved_settings);
 

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "llmtrain/data/rows.hpp"
+#include "llmtrain/train/job.hpp"
+
+namespace llmtrain::train {
+
+/// The rows that a command trains on or scores.
+struct RunData {
+  /// Collective. Prepares the sources that the cache lacks.
+  RunData(const Job& job, data::Need need, const parallel::Communicator& ranks);
+
+  /// Says what a run of so many updates makes of the data.
+  void print_use(const Job& job, Index updates) const;
+
+  /// What to log about the data once so many rows are consumed.
+  [[nodiscard]] Series series(Index rows) const;
+
+  data::Corpus corpus;
+  std::optional<data::TrainingRows> train;  ///< only with Need::everything
+  std::optional<data::ScoringRows> valid, test;
+};
+
+/// The `prepare` command's work: opens the corpus, and says what it holds.
+void prepare_data(const Job& job, const parallel::Communicator& ranks);
+
+}  // namespace llmtrain::train
