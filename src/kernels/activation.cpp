@@ -32,9 +32,11 @@ LLMTRAIN_KERNEL Step step_of(Activation function, const Pack& x) {
     case Activation::gelu:
       return {0.5F + 0.5F * (0.7071067812F * x).erf(), 0.3989422804F * exponential(-0.5F * x * x)};
     case Activation::relu:
+    case Activation::squared_relu:
       break;
   }
-  return {lanewise([&](int i) { return x.coeff(i) > 0 ? 1.0F : 0.0F; }), splat(0)};
+  const Pack positive = lanewise([&](int i) { return x.coeff(i) > 0 ? 1.0F : 0.0F; });
+  return function == Activation::relu ? Step{positive, splat(0)} : Step{x * positive, positive};
 }
 
 template <class T>

@@ -25,8 +25,8 @@ class Decoder::Block : Steps {
   void forward(const Tensor& out) const {
     fill_slot();
     run(kernels::Activate{config().activation, mlp_in_, activated_});
-    const Lease bias(pass().weights, ids_.mlp_out.bias);
-    run(leave(Kind::mlp, ids_.mlp_out.weight, *bias, activated_, middle_, live(out)));
+    const Lease bias(pass().weights, ids_.mlps.front().out.bias);
+    run(leave(Kind::mlp, ids_.mlps.front().out.weight, *bias, activated_, middle_, live(out)));
   }
 
   void fill_slot() const {
@@ -39,7 +39,7 @@ class Decoder::Block : Steps {
   }
 
   void fill_mlp_in(const kernels::Combine& makes_middle = {}) const {
-    linear(ids_.mlp_in, enter(Kind::mlp, ids_.mlp_norm, middle_, makes_middle), mlp_in_);
+    linear(ids_.mlps.front().in, enter(Kind::mlp, ids_.mlp_norm, middle_, makes_middle), mlp_in_);
   }
 
   void backward(const Tensor& d_stream) const {
@@ -51,13 +51,13 @@ class Decoder::Block : Steps {
   using Kind = SubBlock::Kind;
 
   void mlp_backward(const Tensor& d_stream) const {
-    const OutputGradient d_branch = leave_backward(Kind::mlp, ids_.mlp_out, d_stream);
+    const OutputGradient d_branch = leave_backward(Kind::mlp, ids_.mlps.front().out, d_stream);
     const Tensor d_mlp_in = decoder().d_wide_.reshaped(mlp_in_.rows, mlp_in_.columns);
     // activated_ holds the gradient of the activation's output, and then that output again.
-    input_gradient(ids_.mlp_out.weight, d_branch, activated_);
+    input_gradient(ids_.mlps.front().out.weight, d_branch, activated_);
     run(kernels::ActivateBackward{config().activation, mlp_in_, activated_, d_mlp_in});
-    weight_gradient(ids_.mlp_out.weight, activated_, d_branch);
-    enter_backward(Kind::mlp, ids_.mlp_norm, ids_.mlp_in, middle_, d_mlp_in, d_stream);
+    weight_gradient(ids_.mlps.front().out.weight, activated_, d_branch);
+    enter_backward(Kind::mlp, ids_.mlp_norm, ids_.mlps.front().in, middle_, d_mlp_in, d_stream);
   }
 
   void attention_backward(const Tensor& d_stream) const {
@@ -169,7 +169,7 @@ void Decoder::recompute(const Pass& pass, Index layer, const BlockSlot& slot,
 
 void Decoder::block_backward(const Pass& pass, Index layer, const BlockSlot& slot,
                              Tensor d_stream) const {
-  const Affine& last = parameters_.blocks[layer].mlp_out;
+  const Affine& last = parameters_.blocks[layer].mlps.back().out;
   if (!pass.gradients->wants_any_before(last.bias.value_or(last.weight) + 1)) return;
   Block(*this, pass, layer, slot, /*repeated=*/true).backward(d_stream);
 }

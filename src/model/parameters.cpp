@@ -4,9 +4,11 @@ namespace llmtrain::model {
 
 Parameters::Parameters(const Config& config) {
   std::optional<Index> layer;
-  const auto add = [&](const std::string& name, Role role, Place place, Index rows, Index columns) {
-    all.push_back({layer ? fmt::format("blocks.{}.{}", *layer, name) : name, role, place, layer,
-                   rows, columns});
+  std::optional<Index> expert;
+  const auto add = [&](std::string name, Role role, Place place, Index rows, Index columns) {
+    if (expert) name = fmt::format("experts.{}.{}", *expert, name);
+    if (layer) name = fmt::format("blocks.{}.{}", *layer, name);
+    all.push_back({std::move(name), role, place, layer, rows, columns, 1, expert});
     return size() - 1;
   };
   const auto norm = [&](const std::string& name, Place place) {
@@ -28,15 +30,29 @@ Parameters::Parameters(const Config& config) {
   }
   for (Index i = 0; i < config.layers; ++i) {
     layer = i;
-    blocks.push_back({
-        norm("attention_norm", Place::attention_norm),
-        linear("qkv", Place::qkv, config.qkv_width(), config.width, config.qkv_bias),
-        linear("attention_out", Place::attention_out, config.width, config.query_width(),
-               config.attention_out_bias),
-        norm("mlp_norm", Place::mlp_norm),
-        linear("mlp_in", Place::mlp_in, config.mlp_in_width(), config.width, config.mlp_bias),
-        linear("mlp_out", Place::mlp_out, config.width, config.mlp_width, config.mlp_bias),
-    });
+    BlockParameters& block = blocks.emplace_back(BlockParameters{.ids = {size(), size()}});
+    block.attention_norm = norm("attention_norm", Place::attention_norm);
+    block.qkv = linear("qkv", Place::qkv, config.qkv_width(), config.width, config.qkv_bias);
+    if (config.qk_norm) {
+      block.query_norm = {
+          add("query_norm.gain", Role::gain, Place::query_norm, 1, config.head_size)};
+      block.key_norm = {add("key_norm.gain", Role::gain, Place::key_norm, 1, config.head_size)};
+    }
+    block.attention_out = linear("attention_out", Place::attention_out, config.width,
+                                 config.query_width(), config.attention_out_bias);
+    block.mlp_norm = norm("mlp_norm", Place::mlp_norm);
+    if (config.experts.count > 0) {
+      block.router =
+          add("router.weight", Role::router, Place::router, config.experts.count, config.width);
+    }
+    for (Index mlp = 0; mlp < std::max<Index>(1, config.experts.count); ++mlp) {
+      if (block.router) expert = mlp;
+      block.mlps.push_back(
+          {linear("mlp_in", Place::mlp_in, config.mlp_in_width(), config.width, config.mlp_bias),
+           linear("mlp_out", Place::mlp_out, config.width, config.mlp_width, config.mlp_bias)});
+    }
+    expert.reset();
+    block.ids.end = size();
   }
   layer.reset();
   final_norm = norm("final_norm", Place::final_norm);

@@ -5,7 +5,7 @@
 
 namespace llmtrain::kernels {
 
-enum class Activation { gelu, gelu_tanh, silu, relu };
+enum class Activation { gelu, gelu_tanh, silu, relu, squared_relu };
 
 /// out = f(in); or, where `in` is twice as wide as `out`, f(left half) * right half.
 struct Activate {

@@ -10,7 +10,8 @@
 
 namespace llmtrain::model {
 
-/// Rotary positions, with the model's frequency scaling already applied.
+/// Rotary positions, with the model's frequency scaling already applied. Values of a head beyond
+/// the pairs pass unchanged.
 struct Rotary {
   double theta = 0;
   std::vector<double> frequencies;  ///< radians per position, one for each pair of values
@@ -21,6 +22,14 @@ struct DropoutRates {
   double embedding = 0;
   double attention = 0;
   double residual = 0;
+};
+
+/// A mixture of MLPs in place of a block's one.
+struct Experts {
+  Index count = 0;  ///< 0 for a dense model
+  Index per_token = 0;
+  double loss_weight = 0;  ///< of the router's auxiliary loss, where the model asks for that
+  double jitter = 0;       ///< in training, each input is multiplied by 1 +- up to this
 };
 
 /// Everything in which one decoder differs from another.
@@ -43,6 +52,9 @@ struct Config {
   bool attention_out_bias = false;
   bool mlp_bias = false;
   bool tied_head = false;
+  bool parallel_residual = false;  ///< the MLP reads the block's input, as attention does
+  bool qk_norm = false;            ///< an RMSNorm over each head of the queries and keys
+  Experts experts;
 
   std::optional<Rotary> rotary;      ///< otherwise learned positions
   std::vector<double> score_scales;  ///< per layer

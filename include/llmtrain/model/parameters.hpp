@@ -15,6 +15,7 @@ using ParameterId = Index;
 enum class Role {
   table,   ///< an embedding or the head
   matrix,  ///< a linear layer of a block, [out, in]
+  router,  ///< [experts, in]
   gain,
   bias,
 };
@@ -25,8 +26,11 @@ enum class Place {
   position_embedding,
   attention_norm,
   qkv,
+  query_norm,
+  key_norm,
   attention_out,
   mlp_norm,
+  router,
   mlp_in,
   mlp_out,
   final_norm,
@@ -41,6 +45,9 @@ struct Parameter {
   Index rows = 0;  ///< 1 for a gain or a bias
   Index columns = 0;
   int users = 1;  ///< how many gradients a backward pass adds up for it
+  std::optional<Index> expert;
+
+  [[nodiscard]] bool is_vector() const { return role == Role::gain || role == Role::bias; }
 };
 
 using ParameterFilter = std::function<bool(const Parameter&)>;
@@ -53,9 +60,17 @@ struct Affine {
   std::optional<ParameterId> bias;
 };
 
+struct MlpParameters {
+  Affine in, out;
+};
+
 struct BlockParameters {
-  Affine attention_norm, qkv, attention_out;
-  Affine mlp_norm, mlp_in, mlp_out;
+  Range ids;  ///< of all below
+  Affine attention_norm, qkv;
+  Affine query_norm, key_norm;  ///< only with Config::qk_norm
+  Affine attention_out, mlp_norm;
+  std::optional<ParameterId> router;
+  std::vector<MlpParameters> mlps;  ///< one, or one for each expert
 };
 
 /// The decoder's parameters, in the order of their first use. Queries, keys and values share one

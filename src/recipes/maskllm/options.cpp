@@ -208,9 +208,9 @@ void Options::select_matrices(const model::Source& base, const deck::Schema& sch
   if (!unused.empty()) {
     schema.refuse(
         "maskllm.exclude",
-        fmt::format("'{}' names no linear layer of a block; their names are like {}",
-                    *unused.begin(),
-                    base.pieces(base.parameters().blocks.front().mlp_out.weight).front().name));
+        fmt::format(
+            "'{}' names no linear layer of a block; their names are like {}", *unused.begin(),
+            base.pieces(base.parameters().blocks.front().mlps.front().out.weight).front().name));
   }
   if (masked_ids_.empty()) schema.refuse("maskllm.exclude", "it leaves nothing to mask");
 }
