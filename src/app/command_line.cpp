@@ -58,9 +58,13 @@ bool turns_on(const std::string& word) {
 /// An override replaces what the deck says under keys that cannot stand beside it.
 void clear_rivals(std::vector<std::string>& overrides) {
   static const std::map<std::string, std::vector<std::string>> rivals{
-      {"data.mock", {"data.files=", "data.valid_files=", "data.split="}},
+      {"data.mock",
+       {"data.files=", "data.weights=", "data.valid_files=", "data.valid_weights=",
+        "data.test_files=", "data.test_weights=", "data.split=", "data.reset_positions=F",
+        "data.reset_attention=F", "data.mask_end_loss=F", "data.end_token="}},
       {"data.files", {"data.mock=F"}},
-      {"data.valid_files", {"data.split=", "data.mock=F"}},
+      {"data.valid_files", {"data.valid_weights=", "data.split=", "data.mock=F"}},
+      {"data.test_files", {"data.test_weights=", "data.mock=F"}},
       {"schedule.steps", {"schedule.epochs="}},
       {"schedule.epochs", {"schedule.steps="}}};
   const auto find = [&](const std::string& key) {
@@ -86,7 +90,8 @@ std::string Invocation::command_to_score_other_text() const {
   std::string text = "llmtrain eval " + quote(deck_file);
   for (const std::string& word : overrides) {
     const std::string key = key_of(word);
-    if (key != "data.valid_files" && key != "data.split" && key != "data.mock")
+    if (key != "data.valid_files" && key != "data.valid_weights" && key != "data.split" &&
+        key != "data.mock")
       text += " " + quote(word);
   }
   return text + " data.valid_files=FILE";

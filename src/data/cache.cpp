@@ -3,6 +3,7 @@
 #include <random>
 
 #include "data/content_hash.hpp"
+#include "data/megatron.hpp"
 #include "data/tokenise.hpp"
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"
@@ -78,10 +79,6 @@ bool is_usable(const fs::path& path) {
   }
 }
 
-bool has_tokenizer(const fs::path& path) {
-  return fs::exists(fs::is_directory(path) ? path / "tokenizer.json" : path);
-}
-
 }  // namespace
 
 DatasetCache::DatasetCache(const DataOptions& options, Vocabulary vocabulary,
@@ -94,7 +91,10 @@ DatasetCache::DatasetCache(const DataOptions& options, Vocabulary vocabulary,
 std::vector<Dataset> DatasetCache::datasets_of(const Source& source) {
   std::vector<Dataset> datasets;
   std::string origin;
-  if (source.is_prepared()) {
+  if (source.is_megatron()) {
+    datasets = describe_megatron(source, vocabulary_.size, ranks_);
+    if (is_only_sampled(source)) origin = ", checked by sample (llmtrain prepare checks all)";
+  } else if (source.is_prepared()) {
     ranks_.agree([&] {
       for (const SourceFile& file : source.files) datasets.push_back(open_given(file.path));
     });
@@ -131,7 +131,7 @@ Dataset DatasetCache::open_given(const fs::path& path) {
     refuse("{}; make it again with 'llmtrain prepare'", error.what());
   }
   const bool can_compare =
-      ranks_.is_root() && !dataset.tokenizer.empty() && has_tokenizer(vocabulary_.tokenizer);
+      ranks_.is_root() && !dataset.tokenizer.empty() && has_tokenizer(vocabulary_);
   if (can_compare && dataset.tokenizer != tokenizer_of(&text_rules())) {
     refuse(
         "{}: was prepared with another tokenizer than {}; give its text as the source, or set "

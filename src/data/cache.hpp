@@ -13,8 +13,8 @@ class DatasetCache {
  public:
   DatasetCache(const DataOptions& options, Vocabulary vocabulary, parallel::Communicator ranks);
 
-  /// Collective. The datasets of a source: its own files if it is prepared, and otherwise one from
-  /// the cache, which is made if it is not there.
+  /// Collective. The datasets of a source: its own files if it is prepared or Megatron's, and
+  /// otherwise one from the cache, which is made if it is not there.
   std::vector<Dataset> datasets_of(const Source& source);
 
  private:

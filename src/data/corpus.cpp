@@ -3,73 +3,150 @@
 #include <array>
 
 #include "data/cache.hpp"
+#include "data/megatron.hpp"
 #include "data/mock.hpp"
 #include "data/split.hpp"
 #include "llmtrain/core/console.hpp"
+#include "llmtrain/core/hash.hpp"
 
 namespace llmtrain::data {
 namespace {
 
 constexpr std::array all_to_training{1.0};
 
-/// The extents of the three streams; a stream that should not exist has no value.
-struct Shares {
-  std::optional<std::vector<Extent>> train, valid, test;
+constexpr std::array all_shares{Share::train, Share::valid, Share::test};
+
+/// Something for each share.
+template <class T>
+class ByShare {
+ public:
+  T& operator[](Share share) { return values_.at(static_cast<std::size_t>(share)); }
+
+ private:
+  std::array<T, all_shares.size()> values_;
 };
 
-Shares deal_sources(const DataOptions& options, const deck::Schema& schema,
-                    const Vocabulary& vocabulary, Need need, const parallel::Communicator& ranks) {
+std::vector<Source> own_sources(const DataOptions& options, Share share, const deck::Schema& schema,
+                                const parallel::Communicator& ranks) {
+  if (options.own_files(share).empty()) return {};
+  return find_sources(options.sources(share), schema, ranks);
+}
+
+/// Ready-made ids may lack end tokens, and then the rules would do nothing unnoticed.
+void note_missing_end(const Source& source, const std::vector<Dataset>& datasets, Index end_token,
+                      Index vocabulary_size) {
+  const DatasetStream stream(split_sources({datasets}, all_to_training).train, vocabulary_size);
+  std::array<std::int32_t, 1> last{};
+  std::array<std::uint8_t, 1> carries_loss{};
+  if (stream.size() > 0) stream.read(stream.size() - 1, last, carries_loss);
+  if (last[0] == end_token) return;
+  say("warning: {} ends with the id {}, but documents are told apart only by the end token {}; "
+      "check data.end_token",
+      source.name, last[0], end_token);
+}
+
+/// The extents of each share; one that should not exist has no value.
+ByShare<std::optional<std::vector<Extent>>> deal_sources(const DataOptions& options,
+                                                         const deck::Schema& schema,
+                                                         const Vocabulary& vocabulary,
+                                                         std::optional<Index> end_token, Need need,
+                                                         const parallel::Communicator& ranks) {
   const bool separate_validation = !options.valid_files.empty();
   const bool uses_files = need == Need::everything || !separate_validation;
   if (uses_files && options.files.empty()) {
     refuse("{}: there is nothing to train on; set data.files", schema.place("data.files"));
   }
   // All names are checked before the first source is tokenised, which may take hours.
-  const auto sources =
-      uses_files ? find_sources(options.files, "data.files", schema, ranks) : std::vector<Source>();
-  const auto valid_sources = find_sources(options.valid_files, "data.valid_files", schema, ranks);
+  ByShare<std::vector<Source>> sources;
+  if (uses_files) sources[Share::train] = own_sources(options, Share::train, schema, ranks);
+  sources[Share::valid] = own_sources(options, Share::valid, schema, ranks);
+  if (need == Need::everything)
+    sources[Share::test] = own_sources(options, Share::test, schema, ranks);
 
   DatasetCache cache(options, vocabulary, ranks);
-  const auto split = [&](const std::vector<Source>& list, std::span<const double> shares) {
-    std::vector<std::vector<Dataset>> datasets;
-    datasets.reserve(list.size());
-    for (const Source& source : list) datasets.push_back(cache.datasets_of(source));
-    return split_sources(datasets, shares);
+  const auto split = [&](Share share, std::span<const double> fractions) {
+    std::vector<std::vector<Dataset>> datasets(options.own_files(share).size());
+    for (const Source& source : sources[share]) {
+      const auto& own = datasets[source.place] = cache.datasets_of(source);
+      if (end_token)
+        ranks.on_root([&] { note_missing_end(source, own, *end_token, vocabulary.size); });
+    }
+    return split_sources(datasets, fractions);
   };
-  Shares shares;
-  if (separate_validation) {
-    if (uses_files) shares.train = split(sources, all_to_training).train;
-    shares.valid = split(valid_sources, all_to_training).train;
-    return shares;
+  ByShare<std::optional<std::vector<Extent>>> extents;
+  if (uses_files) {
+    Split cut = separate_validation ? split(Share::train, all_to_training)
+                                    : split(Share::train, options.split);
+    if (need == Need::everything || !cut.train.empty())
+      extents[Share::train] = std::move(cut.train);
+    if (options.splits_off(Share::valid)) extents[Share::valid] = std::move(cut.valid);
+    if (options.splits_off(Share::test)) extents[Share::test] = std::move(cut.test);
   }
-  Split parts = split(sources, options.split);
-  const auto is_positive = [&](std::size_t share) {
-    return share < options.split.size() && options.split[share] > 0;
-  };
-  if (need == Need::everything || !parts.train.empty()) shares.train = std::move(parts.train);
-  if (options.split.empty() || is_positive(1)) shares.valid = std::move(parts.valid);
-  if (is_positive(2)) shares.test = std::move(parts.test);
-  return shares;
+  for (const Share share : {Share::valid, Share::test}) {
+    if (!sources[share].empty()) extents[share] = split(share, all_to_training).train;
+  }
+  return extents;
 }
 
-void check_training(const DatasetStream& stream, Index seq_len, const std::string& place) {
-  if (stream.size() <= seq_len) {
+/// Where each source of positive weight lies once the extents are joined.
+std::vector<BlendPart> blend_parts(const SourceList& list, const std::vector<Extent>& extents) {
+  std::vector<BlendPart> parts;
+  auto extent = extents.begin();
+  Range tokens;
+  for (Index source = 0; source < std::ssize(list.weights); ++source) {
+    tokens.begin = tokens.end;
+    for (; extent != extents.end() && extent->source == source; ++extent)
+      tokens.end += extent->tokens.size();
+    if (list.weights[source] > 0)
+      parts.push_back({list.names[source], source, tokens, list.weights[source]});
+  }
+  return parts;
+}
+
+/// A share, opened.
+struct Stream {
+  std::shared_ptr<const DatasetStream> tokens;
+  std::vector<BlendPart> parts;
+
+  /// The weights are left to the deck's own record, but the borders between the parts count.
+  [[nodiscard]] std::string fingerprint() const {
+    std::string hash = tokens ? tokens->fingerprint() : "";
+    for (const BlendPart& part : parts)
+      hash = format_hash(hash_text(fmt::format("{} {}", hash, part.tokens.size())));
+    return hash;
+  }
+};
+
+void check_training(const Stream& train, Index seq_len, const std::string& place) {
+  const auto check = [&](Range tokens, const std::string& of) {
+    if (tokens.size() <= seq_len) {
+      refuse(
+          "{}: the training data{} has {} tokens, and one row needs {}; add data, lower "
+          "data.seq_len "
+          "or give training a larger share",
+          place, of, format_count(tokens.size()), format_count(seq_len + 1));
+    }
+    if (!train.tokens->has_loss({tokens.begin + 1, tokens.end - (tokens.size() - 1) % seq_len})) {
+      refuse("{}: no target in the training rows{} carries loss; keep more labels, or add data",
+             place, of);
+    }
+  };
+  if (train.parts.empty()) check({0, train.tokens->size()}, "");
+  for (const BlendPart& part : train.parts) check(part.tokens, " of " + part.name);
+}
+
+void check_held_out(const Stream& held_out, std::string_view name, const std::string& place) {
+  if (!held_out.tokens) return;
+  const auto check = [&](Range tokens, const std::string& of) {
+    if (held_out.tokens->has_loss({tokens.begin + 1, tokens.end})) return;
     refuse(
-        "{}: the training data has {} tokens, and one row needs {}; add data, lower data.seq_len "
-        "or give training a larger share",
-        place, format_count(stream.size()), format_count(seq_len + 1));
-  }
-  if (!stream.has_loss({1, stream.size() - (stream.size() - 1) % seq_len})) {
-    refuse("{}: no target in the training rows carries loss; keep more labels, or add data", place);
-  }
-}
-
-void check_held_out(const DatasetStream& stream, std::string_view name, const std::string& place) {
-  if (stream.has_loss({1, stream.size()})) return;
-  refuse(
-      "{}: the {} data has {} tokens and no target to score; add data, or give it a larger share "
-      "(or 0) in data.split",
-      place, name, format_count(stream.size()));
+        "{}: the {} data{} has {} tokens and no target to score; add data, or give it a larger "
+        "share "
+        "(or 0) in data.split",
+        place, name, of, format_count(tokens.size()));
+  };
+  if (held_out.parts.empty()) check({0, held_out.tokens->size()}, "");
+  for (const BlendPart& part : held_out.parts) check(part.tokens, " of " + part.name);
 }
 
 }  // namespace
@@ -81,22 +158,41 @@ Corpus open_corpus(const DataOptions& options, const deck::Schema& schema,
   const Index seq_len = *options.seq_len;
   if (options.mock) return mock_corpus(vocabulary.size, seq_len, seed);
 
-  const auto stream_of = [&](const std::optional<std::vector<Extent>>& extents) {
-    return extents ? std::make_shared<const DatasetStream>(*extents, vocabulary.size) : nullptr;
+  DocumentRules documents;
+  ranks.agree([&] { documents = complete(options.documents, vocabulary, schema); });
+  auto extents = deal_sources(options, schema, vocabulary, documents.end_token, need, ranks);
+  const auto open = [&](Share share) {
+    const auto& own = extents[share];
+    if (!own) return Stream{};
+    return Stream{std::make_shared<const DatasetStream>(*own, vocabulary.size),
+                  blend_parts(options.sources(share), *own)};
   };
-  const Shares shares = deal_sources(options, schema, vocabulary, need, ranks);
-  const auto train = stream_of(shares.train);
-  const auto valid = stream_of(shares.valid);
-  const auto test = stream_of(shares.test);
+  const Stream train = open(Share::train);
+  const Stream valid = open(Share::valid);
+  const Stream test = open(Share::test);
   ranks.on_root([&] {
-    const std::string place = schema.place(options.split.empty() ? "data.files" : "data.split");
-    if (need == Need::everything) check_training(*train, seq_len, place);
-    if (valid)
-      check_held_out(*valid, "validation",
-                     options.valid_files.empty() ? place : schema.place("data.valid_files"));
-    if (test) check_held_out(*test, "test", place);
+    const auto place = [&](Share share) {
+      const bool is_split =
+          !options.split.empty() && (share == Share::train || options.splits_off(share));
+      return schema.place(is_split ? "data.split" : options.sources(share).key);
+    };
+    if (need == Need::everything) check_training(train, seq_len, place(Share::train));
+    check_held_out(valid, "validation", place(Share::valid));
+    check_held_out(test, "test", place(Share::test));
   });
-  return {train, valid, test, train ? train->fingerprint() : "", valid ? valid->fingerprint() : ""};
+  return {train.tokens,        valid.tokens,        test.tokens,
+          train.fingerprint(), valid.fingerprint(), train.parts,
+          valid.parts,         test.parts,          documents};
+}
+
+void check_in_full(const DataOptions& options, const deck::Schema& schema,
+                   const Vocabulary& vocabulary, const parallel::Communicator& ranks) {
+  for (const Share share : all_shares) {
+    for (const Source& source : own_sources(options, share, schema, ranks)) {
+      if (source.is_megatron() && is_only_sampled(source))
+        check_megatron(source, vocabulary.size, ranks);
+    }
+  }
 }
 
 SourceSurvey survey_sources(const DataOptions& options, const deck::Schema& schema,
@@ -106,12 +202,12 @@ SourceSurvey survey_sources(const DataOptions& options, const deck::Schema& sche
   constexpr Index compression_ratio = 3;
   SourceSurvey survey;
   bool needs_tokenizer = false;
-  for (const auto& [key, names] :
-       {std::pair{"data.files", options.files}, {"data.valid_files", options.valid_files}}) {
-    for (const Source& source : find_sources(names, key, schema, {})) {
+  for (const Share share : all_shares) {
+    for (const Source& source : own_sources(options, share, schema, {})) {
       survey.files += std::ssize(source.files);
       survey.bytes += source.bytes();
-      if (source.is_prepared()) continue;
+      if (source.is_megatron()) describe_megatron(source, vocabulary.size, {});
+      if (source.is_prepared() || source.is_megatron()) continue;
       needs_tokenizer |= holds_text(source, options.fields);
       for (const SourceFile& file : source.files) {
         const Index content =
@@ -121,6 +217,7 @@ SourceSurvey survey_sources(const DataOptions& options, const deck::Schema& sche
     }
   }
   if (needs_tokenizer) const TextRules opens(vocabulary);
+  complete(options.documents, vocabulary, schema);
   return survey;
 }
 

@@ -7,6 +7,13 @@
 
 namespace llmtrain::data {
 
+void refuse_id(const std::filesystem::path& path, Index position, Index id, Index vocabulary_size) {
+  refuse(
+      "{}: token {} has the id {}, outside the model's vocabulary of {}; prepare the data with "
+      "the model's own tokenizer",
+      path.string(), format_count(position), id, vocabulary_size);
+}
+
 OpenDataset::OpenDataset(const std::filesystem::path& path)
     : OpenDataset(path, io::Hdf5Reader(path, dataset_file::format, dataset_file::version)) {}
 
@@ -38,11 +45,7 @@ void OpenDataset::read(Index first, std::span<std::int32_t> tokens,
   }
   for (Index i = 0; i < range.size(); ++i) {
     const auto id = static_cast<std::uint32_t>(tokens[i]);
-    if (id < vocabulary_size) continue;
-    refuse(
-        "{}: token {} has the id {}, outside the model's vocabulary of {}; prepare the data with "
-        "the model's own tokenizer",
-        description_.path.string(), format_count(first + i), id, vocabulary_size);
+    if (id >= vocabulary_size) refuse_id(description_.path, first + i, id, vocabulary_size);
   }
   if (loss_mask_) return loss_mask_->read(range, std::as_writable_bytes(carries_loss));
   std::ranges::fill(carries_loss, 1);

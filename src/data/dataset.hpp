@@ -32,17 +32,30 @@ struct Dataset {
   Index largest_id = 0;
   std::string fingerprint;  ///< of its source, tokenizer and options
   std::string tokenizer;    ///< that one's fingerprint; empty for ready-made ids
+  Index megatron_type = 0;  ///< the index's code for the ids of a .bin; 0 for an HDF5 dataset
 };
 
-class OpenDataset {
+/// The open file of a dataset.
+class TokenFile {
+ public:
+  virtual ~TokenFile() = default;
+
+  /// As TokenStream::read. An id outside the vocabulary is refused with its position.
+  virtual void read(Index first, std::span<std::int32_t> tokens,
+                    std::span<std::uint8_t> carries_loss, Index vocabulary_size) const = 0;
+};
+
+[[noreturn]] void refuse_id(const std::filesystem::path& path, Index position, Index id,
+                            Index vocabulary_size);
+
+class OpenDataset final : public TokenFile {
  public:
   explicit OpenDataset(const std::filesystem::path& path);
 
   [[nodiscard]] const Dataset& description() const { return description_; }
 
-  /// As TokenStream::read. An id outside the vocabulary is refused with its position.
   void read(Index first, std::span<std::int32_t> tokens, std::span<std::uint8_t> carries_loss,
-            Index vocabulary_size) const;
+            Index vocabulary_size) const override;
 
  private:
   OpenDataset(const std::filesystem::path& path, const io::Hdf5Reader& file);

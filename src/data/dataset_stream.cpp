@@ -2,25 +2,32 @@
 
 #include <algorithm>
 
+#include "data/megatron.hpp"
 #include "llmtrain/core/hash.hpp"
 
 namespace llmtrain::data {
+namespace {
+
+std::unique_ptr<const TokenFile> open_again(const Dataset& dataset) {
+  if (dataset.megatron_type != 0) return open_megatron_tokens(dataset);
+  auto file = std::make_unique<const OpenDataset>(dataset.path);
+  if (file->description().fingerprint != dataset.fingerprint) {
+    fail("{}: was replaced by another dataset during the run", dataset.path.string());
+  }
+  return file;
+}
+
+}  // namespace
 
 DatasetStream::DatasetStream(std::vector<Extent> extents, Index vocabulary_size)
     : extents_(std::move(extents)), vocabulary_size_(vocabulary_size) {
   for (const Extent& extent : extents_) starts_.push_back(starts_.back() + extent.tokens.size());
 }
 
-const OpenDataset& DatasetStream::open(std::size_t extent) const {
-  const Dataset& dataset = extents_[extent].dataset;
-  auto& slot = slots_[extent % most_open_files];
-  if (!slot || slot->description().fingerprint != dataset.fingerprint) {
-    slot = std::make_unique<OpenDataset>(dataset.path);
-    if (slot->description().fingerprint != dataset.fingerprint) {
-      fail("{}: was replaced by another dataset during the run", dataset.path.string());
-    }
-  }
-  return *slot;
+const TokenFile& DatasetStream::open(std::size_t extent) const {
+  Slot& slot = slots_[extent % most_open_files];
+  if (!slot.file || slot.extent != extent) slot = {extent, open_again(extents_[extent].dataset)};
+  return *slot.file;
 }
 
 void DatasetStream::read(Index first, std::span<std::int32_t> tokens,
@@ -41,7 +48,7 @@ void DatasetStream::read(Index first, std::span<std::int32_t> tokens,
 
 std::string DatasetStream::fingerprint() const {
   std::string facts;
-  for (const auto& [dataset, tokens] : extents_) {
+  for (const auto& [dataset, tokens, source] : extents_) {
     facts += fmt::format("{} {} {}\n", dataset.fingerprint, tokens.begin, tokens.end);
   }
   return format_hash(hash_text(facts));

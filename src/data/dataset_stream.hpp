@@ -14,6 +14,7 @@ namespace llmtrain::data {
 struct Extent {
   Dataset dataset;
   Range tokens;
+  Index source = 0;  ///< its place in the deck's list
 };
 
 /// Extents joined end to end. However many there are, only a few files are open.
@@ -33,14 +34,19 @@ class DatasetStream final : public TokenStream {
  private:
   static constexpr std::size_t most_open_files = 64;
 
-  const OpenDataset& open(std::size_t extent) const;
+  struct Slot {
+    std::size_t extent = 0;
+    std::unique_ptr<const TokenFile> file;
+  };
+
+  const TokenFile& open(std::size_t extent) const;
 
   std::vector<Extent> extents_;
   std::vector<Index> starts_{0};
   Index vocabulary_size_;
   mutable std::mutex mutex_;
   /// Each extent has one slot that it can use, and displaces whichever file is there.
-  mutable std::array<std::unique_ptr<const OpenDataset>, most_open_files> slots_;
+  mutable std::array<Slot, most_open_files> slots_;
 };
 
 }  // namespace llmtrain::data

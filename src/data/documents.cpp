@@ -45,6 +45,14 @@ class Record {
     return fields_[name].get(value) == simdjson::SUCCESS && !value.is_null();
   }
 
+  void require_text(std::string_view name) const {
+    if (has(name)) return;
+    refuse(
+        "the record has no '{}' (its fields: {}); give text or input_ids, the kinds that are "
+        "supported, or name their field with data.text_field or data.ids_field",
+        name, field_names());
+  }
+
   [[nodiscard]] std::string_view text(std::string_view name) const {
     std::string_view value;
     if (fields_[name].get(value) != simdjson::SUCCESS)
@@ -156,12 +164,7 @@ class PieceEncoder::State {
           "records with train_spans are not supported; give input_ids and labels, or remove the "
           "field to train on all the text");
     }
-    if (!record.has(field)) {
-      record.refuse(
-          "the record has no '{}' (its fields: {}); give text or input_ids, the kinds that are "
-          "supported, or name their field with data.text_field or data.ids_field",
-          field, record.field_names());
-    }
+    record.require_text(field);
     const Token largest = add_text(record.text(field), true, true);
     if (largest >= encoding_.vocabulary_size) record.refuse("{}", outside_vocabulary(largest));
   }
@@ -242,7 +245,9 @@ bool holds_text(const Source& source, const RecordFields& fields) try {
   std::optional<bool> has_ids;
   while (const auto piece = reader.next()) {
     piece->for_each_record([&](std::string_view text) {
-      has_ids = Record(parser, *piece, text).has(fields.ids);
+      const Record record(parser, *piece, text);
+      has_ids = record.has(fields.ids);
+      if (!*has_ids) record.require_text(fields.text);
       return false;
     });
     if (has_ids) return !*has_ids;

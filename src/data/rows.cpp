@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "llmtrain/core/random.hpp"
 
@@ -10,13 +11,14 @@ namespace {
 
 /// Where a permutation of [0, count) sends `index`. A Feistel network permutes the next power of
 /// four; following its cycle until it is back below `count` takes at most four tries on average.
-Index permuted(Index index, Index count, std::uint64_t seed, std::uint64_t pass) {
+Index permuted(Index index, Index count, std::uint64_t seed, Index part, std::uint64_t pass) {
   constexpr std::uint32_t rounds = 8;
   const auto half_bits =
       static_cast<unsigned>(std::bit_width(static_cast<std::uint64_t>(count)) + 1) / 2;
   const std::uint64_t half_mask = (std::uint64_t{1} << half_bits) - 1;
   const RandomStream random{.seed = seed,
                             .purpose = Purpose::sample_order,
+                            .tensor = static_cast<std::uint32_t>(part),
                             .update = static_cast<std::uint32_t>(pass),
                             .draw = static_cast<std::uint32_t>(pass >> 32U)};
   auto value = static_cast<std::uint64_t>(index);
@@ -34,53 +36,87 @@ Index permuted(Index index, Index count, std::uint64_t seed, std::uint64_t pass)
   return static_cast<Index>(value);
 }
 
-/// Appends these inputs as one sequence; each one's target is the token after it.
-void append_window(const TokenStream& stream, Range inputs, Batch& batch) {
-  std::vector<std::int32_t> tokens(inputs.size() + 1);
-  std::vector<std::uint8_t> carries_loss(tokens.size());
-  stream.read(inputs.begin, tokens, carries_loss);
-  batch.sequences.push_back({batch.size(), batch.size() + inputs.size()});
-  for (std::int32_t i = 0; i < inputs.size(); ++i) {
-    batch.tokens.push_back(tokens[i]);
-    batch.targets.push_back(tokens[i + 1]);
-    batch.loss_weights.push_back(carries_loss[i + 1] != 0 ? 1.0F : 0.0F);
-    batch.positions.push_back(i);
-  }
+Blend blend_of(const std::vector<BlendPart>& parts) {
+  std::vector<double> weights(parts.size());
+  std::ranges::transform(parts, weights.begin(), &BlendPart::weight);
+  return Blend(weights);
 }
-
-Range window(Index number, Index seq_len) { return {number * seq_len, (number + 1) * seq_len}; }
 
 }  // namespace
 
-TrainingRows::TrainingRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
-                           std::uint64_t seed)
-    : stream_(std::move(stream)), seq_len_(seq_len), seed_(seed) {
-  if (rows_per_pass() < 1)
-    fail("a stream of {} tokens fills no row of {}", stream_->size(), seq_len);
+BlendedRows::BlendedRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
+                         Index least_tokens, std::vector<BlendPart> parts, DocumentRules documents)
+    : stream_(std::move(stream)),
+      seq_len_(seq_len),
+      parts_(parts.empty() ? std::vector{BlendPart{.tokens = {0, stream_->size()}}}
+                           : std::move(parts)),
+      documents_(documents),
+      blend_(blend_of(parts_)) {
+  for (const BlendPart& part : parts_)
+    windows_.push_back(
+        divide_up(std::max<Index>(part.tokens.size() - least_tokens + 1, 0), seq_len));
 }
 
-Index TrainingRows::rows_per_pass() const { return (stream_->size() - 1) / seq_len_; }
+std::vector<double> BlendedRows::passes(Index rows) const {
+  std::vector<double> passes(windows_.size());
+  std::ranges::transform(blend_.counts(rows), windows_, passes.begin(), [](Index used, Index held) {
+    return static_cast<double>(used) / static_cast<double>(held);
+  });
+  return passes;
+}
+
+void BlendedRows::append_window(Index part, Index window, Index omitted, Batch& batch) const {
+  const Range held = parts_[part].tokens;
+  const Index first = held.begin + window * seq_len_;
+  const Index inputs = std::min(seq_len_ - omitted, held.end - 1 - first);
+  std::vector<std::int32_t> tokens(inputs + 1);
+  std::vector<std::uint8_t> carries_loss(tokens.size());
+  stream_->read(first, tokens, carries_loss);
+
+  Index sequence_start = batch.size();
+  std::int32_t position = 0;
+  for (Index i = 0; i < inputs; ++i) {
+    const bool ends = tokens[i] == documents_.end_token;
+    const bool is_scored = carries_loss[i + 1] != 0 && !(ends && documents_.mask_end_loss);
+    batch.tokens.push_back(tokens[i]);
+    batch.targets.push_back(tokens[i + 1]);
+    batch.loss_weights.push_back(is_scored ? 1.0F : 0.0F);
+    batch.positions.push_back(position);
+    position = ends && documents_.reset_positions ? 0 : position + 1;
+    if (i + 1 == inputs || (ends && documents_.reset_attention))
+      batch.sequences.push_back({std::exchange(sequence_start, batch.size()), batch.size()});
+  }
+}
+
+TrainingRows::TrainingRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
+                           std::uint64_t seed, std::vector<BlendPart> parts,
+                           DocumentRules documents)
+    : BlendedRows(std::move(stream), seq_len, seq_len + 1, std::move(parts), documents),
+      seed_(seed) {
+  if (std::ranges::min(windows()) < 1) fail("a stream fills no row of {} tokens", seq_len);
+}
+
+Index TrainingRows::rows_per_pass() const {
+  return std::reduce(windows().begin(), windows().end());
+}
 
 void TrainingRows::append(Index row, Batch& batch) const {
-  const Index rows = rows_per_pass();
-  append_window(*stream_, window(permuted(row % rows, rows, seed_, row / rows), seq_len_), batch);
+  const auto [part, drawn] = blend().pick(row);
+  const Index count = windows()[part];
+  append_window(part, permuted(drawn % count, count, seed_, part, drawn / count), 0, batch);
 }
 
 ScoringRows::ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
-                         Protocol protocol)
-    : stream_(std::move(stream)), seq_len_(seq_len), protocol_(protocol) {}
-
-Index ScoringRows::size() const {
-  if (protocol_ == Protocol::whole_windows) return stream_->size() / seq_len_;
-  return divide_up(std::max<Index>(stream_->size() - 1, 0), seq_len_);
-}
+                         Protocol protocol, std::vector<BlendPart> parts, DocumentRules documents)
+    : BlendedRows(std::move(stream), seq_len, protocol == Protocol::whole_windows ? seq_len : 2,
+                  std::move(parts), documents),
+      protocol_(protocol),
+      size_(blend().rows_within(windows())) {}
 
 void ScoringRows::append(Index row, Batch& batch) const {
-  if (row < 0 || row >= size()) fail("there is no row {} among {} to score", row, size());
-  const Range tokens = window(row, seq_len_);
-  const Index last_target =
-      (protocol_ == Protocol::whole_windows ? tokens.end : stream_->size()) - 1;
-  append_window(*stream_, tokens.intersect({0, last_target}), batch);
+  if (row < 0 || row >= size_) fail("there is no row {} among {} to score", row, size_);
+  const auto [part, window] = blend().pick(row);
+  append_window(part, window, protocol_ == Protocol::whole_windows ? 1 : 0, batch);
 }
 
 }  // namespace llmtrain::data

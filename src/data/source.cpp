@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <set>
 #include <sstream>
 
 #include <glob.h>
@@ -24,23 +25,24 @@ std::string extension_of(const fs::path& path) {
   return extension;
 }
 
-[[noreturn]] void refuse_megatron(const fs::path& path) {
-  refuse(
-      "{}: Megatron .bin and .idx files are not supported; give their text, or their ids as JSON "
-      "Lines with \"input_ids\"",
-      path.string());
+/// The named half of a Megatron pair, in the letter case of the half that is given.
+fs::path half_of_pair(fs::path given, std::string_view lower, std::string_view upper) {
+  const bool is_upper = is_among(given.extension().string(), {".BIN", ".IDX"});
+  return given.replace_extension(is_upper ? upper : lower);
 }
 
 SourceFile classify(const fs::path& path, Index bytes) {
   SourceFile file{.path = path, .bytes = bytes};
   std::string extension = extension_of(path);
   if (is_among(extension, {".h5", ".hdf5"})) file.format = Format::dataset;
+  if (extension == ".bin") file.format = Format::megatron;
   if (extension == ".gz") file.compression = io::Compression::gzip;
   if (is_among(extension, {".zst", ".zstd"})) file.compression = io::Compression::zstd;
   if (file.compression != io::Compression::none) extension = extension_of(path.stem());
 
   if (is_among(extension, {".json", ".jsonl", ".ndjson"})) file.format = Format::json;
-  if (is_among(extension, {".bin", ".idx"})) refuse_megatron(path);
+  if (is_among(extension, {".bin", ".idx"}) && file.compression != io::Compression::none)
+    refuse("{}: Megatron files are read in place; decompress it", path.string());
   if (is_among(extension, {".parquet", ".arrow", ".tar", ".tgz", ".zip", ".xz", ".bz2"})) {
     refuse(
         "{}: {} files are not supported; convert it to text or JSON Lines, which may be compressed "
@@ -50,7 +52,7 @@ SourceFile classify(const fs::path& path, Index bytes) {
   return file;
 }
 
-/// The matches in byte order, whatever the locale. A name that exists stands for itself.
+/// A name that exists stands for itself.
 std::vector<std::string> expand(const std::string& pattern) {
   std::error_code absent;
   if (fs::exists(pattern, absent)) return {pattern};
@@ -58,16 +60,40 @@ std::vector<std::string> expand(const std::string& pattern) {
   glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found);
   std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
-  std::ranges::sort(paths);
   return paths;
+}
+
+/// The files that a name stands for, in byte order whatever the locale. A Megatron pair appears
+/// once, as its .bin.
+std::set<std::string> files_named(const std::string& name) {
+  std::vector<std::string> matches = expand(name);
+  if (matches.empty()) {
+    for (const char* half : {".bin", ".idx"})
+      std::ranges::copy(expand(name + half), std::back_inserter(matches));
+  }
+  std::set<std::string> paths;
+  for (std::string path : matches) {
+    std::error_code absent;
+    // Megatron keeps its own cache in a folder that is named like the prefix.
+    if (fs::is_directory(path, absent) && fs::exists(path + ".idx", absent)) path += ".idx";
+    paths.insert(extension_of(path) == ".idx" ? half_of_pair(path, ".bin", ".BIN").string() : path);
+  }
+  return paths;
+}
+
+void check_pair(const fs::path& bin) {
+  for (const fs::path& half : {bin, index_of(bin)}) {
+    std::error_code unknown;
+    if (fs::exists(half, unknown) || unknown) continue;
+    refuse("{}: is missing; a Megatron source needs its .bin and its .idx side by side",
+           half.string());
+  }
 }
 
 /// The size and path of each file, in a form that can be broadcast.
 std::string list_files(const std::string& name, std::string_view key, const deck::Schema& schema) {
-  const auto paths = expand(name);
+  const auto paths = files_named(name);
   if (paths.empty()) {
-    std::error_code absent;
-    if (fs::exists(name + ".idx", absent)) refuse_megatron(name);
     refuse("{}: {}: no file matches '{}'; check the path, which counts from {}", schema.place(key),
            key, name, fs::current_path().string());
   }
@@ -77,19 +103,24 @@ std::string list_files(const std::string& name, std::string_view key, const deck
       refuse("{}: {}: '{}' is a folder; name its files, as in '{}'", schema.place(key), key,
              path.string(), (path / "*.jsonl").string());
     }
+    if (extension_of(path) == ".bin") check_pair(path);
     listing += fmt::format("{} {}", io::File(path).size(), path.string()) + '\0';
   }
   return listing;
 }
 
-Source parse_listing(const std::string& name, const std::string& listing) {
-  Source source{.name = name};
+Source parse_listing(const std::string& name, Index place, const std::string& listing) {
+  Source source{.name = name, .place = place};
   std::istringstream entries(listing);
   std::string path;
   for (Index bytes = 0; std::getline((entries >> bytes).ignore(), path, '\0');) {
     source.files.push_back(classify(path, bytes));
-    if ((source.files.back().format == Format::dataset) != source.is_prepared()) {
+    const Format format = source.files.back().format;
+    if ((format == Format::dataset) != source.is_prepared()) {
       refuse("{}: matches both prepared datasets and other files; list them separately", name);
+    }
+    if ((format == Format::megatron) != source.is_megatron()) {
+      refuse("{}: matches both Megatron pairs and other files; list them separately", name);
     }
   }
   return source;
@@ -103,13 +134,17 @@ Index Source::bytes() const {
   return total;
 }
 
-std::vector<Source> find_sources(const std::vector<std::string>& names, std::string_view key,
-                                 const deck::Schema& schema, const parallel::Communicator& ranks) {
+fs::path index_of(const fs::path& bin) { return half_of_pair(bin, ".idx", ".IDX"); }
+
+std::vector<Source> find_sources(const SourceList& list, const deck::Schema& schema,
+                                 const parallel::Communicator& ranks) {
   std::vector<Source> sources;
-  for (const std::string& name : names) {
+  for (Index place = 0; place < std::ssize(list.names); ++place) {
+    if (!list.weights.empty() && list.weights[place] == 0) continue;
+    const std::string& name = list.names[place];
     std::string listing;
-    ranks.on_root([&] { listing = list_files(name, key, schema); });
-    sources.push_back(parse_listing(name, ranks.broadcast(listing)));
+    ranks.on_root([&] { listing = list_files(name, list.key, schema); });
+    sources.push_back(parse_listing(name, place, ranks.broadcast(listing)));
   }
   return sources;
 }

@@ -5,33 +5,38 @@
 #include <string>
 #include <vector>
 
-#include "llmtrain/deck/schema.hpp"
+#include "llmtrain/data/corpus.hpp"
 #include "llmtrain/io/byte_stream.hpp"
 #include "llmtrain/parallel/communicator.hpp"
 
 namespace llmtrain::data {
 
-enum class Format : std::uint8_t { text, json, dataset };
+enum class Format : std::uint8_t { text, json, dataset, megatron };
 
 struct SourceFile {
-  std::filesystem::path path;
+  std::filesystem::path path;  ///< of a Megatron pair, the .bin
   Format format = Format::text;
   io::Compression compression = io::Compression::none;
   Index bytes = 0;
 };
 
-/// One entry of data.files or data.valid_files. Either all its files are datasets or none is.
+/// One entry of a list of sources. Only text and JSON files can be mixed in it.
 struct Source {
   std::string name;
   std::vector<SourceFile> files;
+  Index place = 0;  ///< in its list
 
   [[nodiscard]] bool is_prepared() const { return files.front().format == Format::dataset; }
+  [[nodiscard]] bool is_megatron() const { return files.front().format == Format::megatron; }
   [[nodiscard]] Index bytes() const;
 };
 
-/// Collective. Expands the wildcards among `names`, the value of `key`, and refuses a source that
-/// is missing or of a kind that cannot be read.
-std::vector<Source> find_sources(const std::vector<std::string>& names, std::string_view key,
-                                 const deck::Schema& schema, const parallel::Communicator& ranks);
+/// The .idx of a Megatron .bin.
+std::filesystem::path index_of(const std::filesystem::path& bin);
+
+/// Collective. Expands the wildcards, and refuses a source that is missing or of a kind that cannot
+/// be read. Those of weight 0 are left out unseen.
+std::vector<Source> find_sources(const SourceList& list, const deck::Schema& schema,
+                                 const parallel::Communicator& ranks);
 
 }  // namespace llmtrain::data

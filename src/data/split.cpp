@@ -33,10 +33,11 @@ Range given_validation(Index tokens, std::span<const double> shares) {
   return {border(train), border(train + valid)};
 }
 
-void take(const std::vector<Dataset>& source, Range tokens, std::vector<Extent>& extents) {
+void take(const std::vector<Dataset>& source, Index place, Range tokens,
+          std::vector<Extent>& extents) {
   for (const Dataset& dataset : source) {
     const Range part = tokens.intersect({0, dataset.tokens});
-    if (!part.empty()) extents.push_back({dataset, part});
+    if (!part.empty()) extents.push_back({dataset, part, place});
     tokens = tokens.shifted(-dataset.tokens);
   }
 }
@@ -48,13 +49,14 @@ Split split_sources(const std::vector<std::vector<Dataset>>& sources,
   Index total = 0;
   for (const auto& source : sources) total += count_tokens(source);
   Split split;
-  for (const auto& source : sources) {
+  for (Index place = 0; place < std::ssize(sources); ++place) {
+    const auto& source = sources[place];
     const Index tokens = count_tokens(source);
     const Range valid =
         shares.empty() ? default_validation(tokens, total) : given_validation(tokens, shares);
-    take(source, {0, valid.begin}, split.train);
-    take(source, valid, split.valid);
-    take(source, {valid.end, tokens}, split.test);
+    take(source, place, {0, valid.begin}, split.train);
+    take(source, place, valid, split.valid);
+    take(source, place, {valid.end, tokens}, split.test);
   }
   return split;
 }

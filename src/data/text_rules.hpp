@@ -16,4 +16,10 @@ struct TextRules {
   Token end_token;
 };
 
+bool has_tokenizer(const Vocabulary& vocabulary);
+
+/// The deck's rules, with the end token if they need one. Refuses them where none is known.
+DocumentRules complete(DocumentRules rules, const Vocabulary& vocabulary,
+                       const deck::Schema& schema);
+
 }  // namespace llmtrain::data

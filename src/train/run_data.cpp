@@ -1,5 +1,8 @@
 #include "train/run_data.hpp"
 
+#include <algorithm>
+#include <numeric>
+
 #include "llmtrain/core/console.hpp"
 
 namespace llmtrain::train {
@@ -10,28 +13,61 @@ data::Corpus open_corpus(const Job& job, data::Need need, const parallel::Commun
                            ranks);
 }
 
-data::ScoringRows scoring_rows(const Job& job,
-                               const std::shared_ptr<const data::TokenStream>& stream) {
+void print_passes(const std::vector<data::BlendPart>& parts, const std::vector<double>& passes) {
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    say("  source {}, {}: weight {:g}, {:.4g} passes over {} tokens", parts[i].source + 1,
+        parts[i].name, parts[i].weight, passes[i], format_count(parts[i].tokens.size()));
+  }
+}
+
+data::ScoringRows scoring_rows(const Job& job, std::string_view name,
+                               const std::shared_ptr<const data::TokenStream>& stream,
+                               const std::vector<data::BlendPart>& parts,
+                               const data::DocumentRules& documents) {
   const bool whole_windows = job.settings().validation.protocol == "whole_windows";
-  if (whole_windows && (job.seq_len() < 2 || stream->size() < job.seq_len())) {
+  const auto check = [&](Index tokens, const std::string& of) {
+    if (!whole_windows || (job.seq_len() > 1 && tokens >= job.seq_len())) return;
     job.schema().refuse(
         "validation.protocol",
-        fmt::format("{} held-out tokens and data.seq_len = {} leave nothing to score; "
+        fmt::format("{} held-out tokens{} and data.seq_len = {} leave nothing to score; "
                     "use 'every_token'",
-                    stream->size(), job.seq_len()));
-  }
-  return {stream, job.seq_len(),
-          whole_windows ? data::Protocol::whole_windows : data::Protocol::every_token};
+                    tokens, of, job.seq_len()));
+  };
+  check(stream->size(), "");
+  for (const data::BlendPart& part : parts) check(part.tokens.size(), " of " + part.name);
+  data::ScoringRows rows(
+      stream, job.seq_len(),
+      whole_windows ? data::Protocol::whole_windows : data::Protocol::every_token, parts,
+      documents);
+  if (!parts.empty()) say("the {} blend has {} rows", name, format_count(rows.size()));
+  print_passes(parts, rows.passes(rows.size()));
+  return rows;
+}
+
+/// The parts that repeat soonest. Every rank keeps the whole log, so thousands cannot have a
+/// series.
+std::vector<std::size_t> parts_to_log(const std::vector<data::BlendPart>& parts) {
+  constexpr std::size_t most_series = 32;
+  std::vector<std::size_t> order(parts.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t i) {
+    return static_cast<double>(parts[i].tokens.size()) / parts[i].weight;
+  });
+  order.resize(std::min(order.size(), most_series));
+  return order;
 }
 
 }  // namespace
 
 RunData::RunData(const Job& job, data::Need need, const parallel::Communicator& ranks)
     : corpus(open_corpus(job, need, ranks)) {
-  if (corpus.valid) valid = scoring_rows(job, corpus.valid);
+  if (corpus.valid)
+    valid = scoring_rows(job, "validation", corpus.valid, corpus.valid_parts, corpus.documents);
   if (need != data::Need::everything) return;
-  train.emplace(corpus.train, job.seq_len(), job.seed());
-  if (corpus.test) test = scoring_rows(job, corpus.test);
+  train.emplace(corpus.train, job.seq_len(), job.seed(), corpus.train_parts, corpus.documents);
+  logged_parts_ = parts_to_log(corpus.train_parts);
+  if (corpus.test)
+    test = scoring_rows(job, "test", corpus.test, corpus.test_parts, corpus.documents);
 }
 
 void RunData::print_use(const Job& job, Index updates) const {
@@ -43,13 +79,21 @@ void RunData::print_use(const Job& job, Index updates) const {
                                        static_cast<double>(updates * batch) /
                                            static_cast<double>(train.value().rows_per_pass()),
                                        format_count(corpus.train->size())));
+  print_passes(corpus.train_parts, train.value().passes(updates * batch));
 }
 
-Series RunData::series(Index /*rows*/) const { return {}; }
+Series RunData::series(Index rows) const {
+  const std::vector<double> passes = train.value().passes(rows);
+  Series series;
+  for (const std::size_t i : logged_parts_)
+    series.emplace_back(fmt::format("passes_{}", corpus.train_parts[i].source + 1), passes[i]);
+  return series;
+}
 
 void prepare_data(const Job& job, const parallel::Communicator& ranks) {
   if (job.settings().data.mock) job.schema().refuse("data.mock", "mock data needs no preparation");
   const data::Corpus corpus = open_corpus(job, data::Need::everything, ranks);
+  data::check_in_full(job.settings().data, job.schema(), job.vocabulary(), ranks);
   const auto tokens = [](const auto& stream) { return format_count(stream ? stream->size() : 0); };
   say("ready in {}: {} training, {} validation and {} test tokens", job.settings().data.cache,
       tokens(corpus.train), tokens(corpus.valid), tokens(corpus.test));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "llmtrain/data/rows.hpp"
 #include "llmtrain/train/job.hpp"
@@ -21,6 +22,9 @@ struct RunData {
   data::Corpus corpus;
   std::optional<data::TrainingRows> train;  ///< only with Need::everything
   std::optional<data::ScoringRows> valid, test;
+
+ private:
+  std::vector<std::size_t> logged_parts_;
 };
 
 /// The `prepare` command's work: opens the corpus, and says what it holds.

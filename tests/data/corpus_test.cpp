@@ -165,6 +165,35 @@ TEST_F(Corpora, RefusesKeysThatDoNothing) {
   EXPECT_THAT(refusal("seq_len = 4"), HasSubstr("names no data"));
 }
 
+TEST_F(Corpora, RefusesWeightsAndRulesThatDoNotFit) {
+  const std::vector<std::pair<const char*, const char*>> cases{
+      {"mock = T, weights = 1", "data.weights"},
+      {"mock = T, reset_attention = T", "data.reset_attention"},
+      {"files = 'a', weights = 1, 2", "one weight for each source of data.files, which has 1"},
+      {"files = 'a', weights = 0", "positive"},
+      {"files = 'a', valid_files = 'b', valid_weights = 1, 2", "source of data.valid_files"},
+      {"files = 'a', split = 1, valid_weights = 1", "no such share"},
+      {"files = 'a', test_weights = 1", "no such share"},
+      {"files = 'a', 'b', weights = 1, 0, valid_weights = 1, 1", "leaves out 'b'"},
+      {"files = 'a', split = 8, 1, 1, test_files = 'b'", "beside data.test_files"},
+      {"files = 'a', end_token = 1", "does nothing without"},
+      {"files = 'a', end_token = 50000, mask_end_loss = T", "outside the model's vocabulary"}};
+  for (const auto& [keys, message] : cases) EXPECT_THAT(refusal(keys), HasSubstr(message));
+}
+
+TEST_F(Corpora, TheEndTokenIsTheDecksOrTheTokenizersOrTheModels) {
+  scratch.write("a.jsonl", counting_record(0, 3));
+  const std::string keys = "files = '@/a.jsonl', split = 1, reset_attention = T";
+  vocabulary.end_token = 40'000;
+  EXPECT_EQ(open(keys + ", end_token = 7").documents.end_token, 7);
+  EXPECT_EQ(open(keys).documents.end_token, Tokenizer(vocabulary.tokenizer).end_token());
+  vocabulary.tokenizer.clear();
+  EXPECT_EQ(open(keys).documents.end_token, 40'000);
+  vocabulary.end_token.reset();
+  EXPECT_THAT(refusal(keys),
+              AllOf(HasSubstr("data.reset_attention"), HasSubstr("set data.end_token")));
+}
+
 TEST_F(Corpora, TheEffectiveDeckReadsBack) {
   for (const char* keys :
        {"mock = T", "files = 'a', valid_files = 'b'", "files = 'a', split = 9, 1"}) {

@@ -93,6 +93,93 @@ TEST(TrainingRows, RowsAndWindowsGoBeyond32Bits) {
   EXPECT_NE(order(windows, Index{1} << 32, 5), order(windows, 0, 5));
 }
 
+TEST(DocumentRules, EachActsAloneOnTrainingAndScoringRows) {
+  const auto rows_under = [](DocumentRules rules) {
+    rules.end_token = 2;
+    const auto stream = std::make_shared<Counting>(5);
+    Batch batch;
+    TrainingRows(stream, 4, 1, {}, rules).append(0, batch);
+    ScoringRows(stream, 3, Protocol::every_token, {}, rules).append(0, batch);
+    return batch;
+  };
+  const Batch plain = rows_under({});
+  const Batch positions = rows_under({.reset_positions = true});
+  const Batch attention = rows_under({.reset_attention = true});
+  const Batch loss = rows_under({.mask_end_loss = true});
+  EXPECT_THAT(positions.positions, ElementsAre(0, 1, 2, 0, 0, 1, 2));
+  EXPECT_THAT(attention.sequences, ElementsAre(Range{0, 3}, Range{3, 4}, Range{4, 7}));
+  EXPECT_THAT(loss.loss_weights, ElementsAre(1, 1, 0, 1, 1, 1, 0));
+  EXPECT_EQ(positions.sequences, plain.sequences);
+  EXPECT_EQ(attention.loss_weights, plain.loss_weights);
+  EXPECT_EQ(loss.positions, plain.positions);
+}
+
+/// Sources of 3 and of 10,000 rows, whose ids start at 0 and at 100.
+struct BlendsOnRanks : CorpusFixture {
+  BlendsOnRanks() {
+    scratch.write("few.jsonl", counting_record(0, 7));
+    scratch.write("many.jsonl", counting_record(100, 20'001));
+    scratch.write("none.jsonl", "");
+  }
+
+  TrainingRows training(const std::string& weights) const {
+    const Corpus corpus =
+        open("files = '@/few.jsonl', '@/many.jsonl', split = 1, weights = " + weights);
+    return {corpus.train, 2, 1, corpus.train_parts};
+  }
+
+  static Ids first_tokens(const Rows& rows, Index count) {
+    Ids tokens;
+    for (Index row = 0; row < count; ++row) {
+      Batch batch;
+      rows.append(row, batch);
+      tokens.push_back(batch.tokens.front());
+    }
+    return tokens;
+  }
+};
+
+TEST_F(BlendsOnRanks, AnExhaustedSourceRepeatsReshuffled) {
+  const TrainingRows rows = training("0.999, 0.001");
+  EXPECT_EQ(rows.rows_per_pass(), 10'003);
+  EXPECT_THAT(rows.passes(3000), ElementsAre(999, 3 / 10'000.0));
+  Ids few = first_tokens(rows, 3000);
+  EXPECT_EQ(std::erase_if(few, [](Token id) { return id >= 100; }), 3);
+  std::set<Ids> orders;
+  for (auto pass = few.begin(); pass != few.end(); pass += 3) orders.emplace(pass, pass + 3);
+  EXPECT_EQ(orders.size(), 6);
+  EXPECT_THAT(orders, testing::Each(testing::UnorderedElementsAre(0, 2, 4)));
+}
+
+TEST_F(BlendsOnRanks, ALargeSourceGivesEveryRowBeforeAnyRepeats) {
+  const Ids tokens = first_tokens(training("0.001, 0.999"), 10'010);
+  EXPECT_EQ(std::ranges::count_if(tokens, [](Token id) { return id < 100; }), 10);
+  EXPECT_EQ(std::set(tokens.begin(), tokens.end()).size(), 10'003);
+}
+
+TEST_F(BlendsOnRanks, AWeightOfZeroLeavesASourceOut) {
+  const TrainingRows alone(open("files = '@/many.jsonl', split = 1").train, 2, 1);
+  EXPECT_EQ(first_tokens(training("0, 5"), 50), first_tokens(alone, 50));
+  const std::string files = "files = '@/none.jsonl', '@/many.jsonl', ";
+  EXPECT_EQ(open(files + "weights = 0, 1").valid->size(), 400);
+  EXPECT_THAT(refusal(files + "weights = 1, 1"), HasSubstr("none.jsonl: is empty"));
+}
+
+TEST_F(BlendsOnRanks, RefusesASourceThatCannotServeItsWeight) {
+  const std::string files = "files = '@/few.jsonl', '@/many.jsonl', ";
+  EXPECT_THAT(refusal(files + "weights = 1, 1, seq_len = 7"),
+              HasSubstr("few.jsonl has 7 tokens, and one row needs 8"));
+  EXPECT_THAT(refusal(files + "valid_weights = 1, 1"),
+              HasSubstr("few.jsonl has 0 tokens and no target"));
+}
+
+TEST_F(BlendsOnRanks, AHeldOutBlendNeverRepeats) {
+  const Corpus corpus =
+      open("valid_files = '@/few.jsonl', '@/many.jsonl', valid_weights = 1, 1", Need::validation);
+  const ScoringRows rows(corpus.valid, 2, Protocol::every_token, corpus.valid_parts);
+  EXPECT_THAT(first_tokens(rows, rows.size()), ElementsAre(0, 100, 2, 102, 4, 104));
+}
+
 struct LargeDatasetOnRanks : CorpusFixture {
   static constexpr std::array<Index, 4> offsets{0, (Index{1} << 31) + 4, (Index{1} << 32) + 8,
                                                 (Index{1} << 32) + 13};

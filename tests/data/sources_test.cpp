@@ -180,8 +180,6 @@ TEST_F(SourcesOnRanks, RefusesWhatIsNotASource) {
   EXPECT_THAT(refusal_of_file("a.txt", ""), HasSubstr("a.txt: is empty"));
   EXPECT_THAT(refusal_of_file("a.parquet", "PAR1"), HasSubstr("not supported"));
   EXPECT_THAT(refusal_of_file("a.h5", "text"), HasSubstr("llmtrain prepare"));
-  EXPECT_THAT(refusal_of_file("m.idx", "MMIDIDX"), HasSubstr("Megatron"));
-  EXPECT_THAT(refusal("files = '@/m'"), HasSubstr("Megatron"));
 }
 
 TEST_F(SourcesOnRanks, RefusesTextWhoseIdsTheModelLacks) {
@@ -194,6 +192,8 @@ TEST_F(SourcesOnRanks, RefusesTextWhoseIdsTheModelLacks) {
   EXPECT_THAT(refusal_of_file("a.txt", "words"), HasSubstr("the end token"));
   vocabulary.tokenizer.clear();
   EXPECT_THAT(refusal_of_file("a.txt", "words"), HasSubstr("set model.tokenizer"));
+  EXPECT_THAT(refusal_of_file("a.jsonl", R"({"body": "words"})"),
+              HasSubstr("a.jsonl:1: the record has no 'text' (its fields: body)"));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "llmtrain/core/integers.hpp"
@@ -23,26 +24,55 @@ struct RecordFields {
   bool operator==(const RecordFields&) const = default;
 };
 
+/// What a row does after an input that is the end token.
+struct DocumentRules {
+  bool reset_positions = false;
+  bool reset_attention = false;
+  bool mask_end_loss = false;
+  std::optional<Index> end_token;
+
+  [[nodiscard]] bool any() const { return reset_positions || reset_attention || mask_end_loss; }
+};
+
+enum class Share : std::uint8_t { train, valid, test };
+
+/// The sources that feed a share and their weights, with the keys that give them.
+struct SourceList {
+  std::string_view key;
+  std::span<const std::string> names;
+  std::string_view weights_key;
+  std::span<const double> weights;  ///< one for each name, or none
+};
+
 /// The deck's &data group.
 struct DataOptions {
-  std::vector<std::string> files;
-  std::vector<std::string> valid_files;
+  std::vector<std::string> files, valid_files, test_files;
+  std::vector<double> weights, valid_weights, test_weights;
   std::vector<double> split;
   std::optional<Index> seq_len;  ///< the caller derives it from the model before opening a corpus
   std::string cache = "datasets";
   bool mock = false;
   RecordFields fields;
+  DocumentRules documents;
 
   void declare(deck::Schema& schema);
 
   /// Refuses keys that contradict each other. Touches no file.
   void validate(const deck::Schema& schema) const;
+
+  [[nodiscard]] const std::vector<std::string>& own_files(Share share) const;
+
+  /// Whether the share is cut from `files`.
+  [[nodiscard]] bool splits_off(Share share) const;
+
+  /// The share's own files, or else `files`.
+  [[nodiscard]] SourceList sources(Share share) const;
 };
 
 /// What the data must know about the model that it feeds.
 struct Vocabulary {
   Index size = 0;                   ///< the model's; every id must be below it
-  std::filesystem::path tokenizer;  ///< file or folder; opened only if a source holds text
+  std::filesystem::path tokenizer;  ///< file, folder or empty; opened only on need
   std::optional<Index> end_token;   ///< the model's own, for a tokenizer that names none
 };
 
@@ -58,11 +88,22 @@ class TokenStream {
                     std::span<std::uint8_t> carries_loss) const = 0;
 };
 
+/// One source's stretch of a stream, and its weight in a blend.
+struct BlendPart {
+  std::string name;
+  Index source = 0;  ///< its place in the deck's list, from 0
+  Range tokens;
+  double weight = 1;
+};
+
 struct Corpus {
   /// Null for a share that does not exist.
   std::shared_ptr<const TokenStream> train, valid, test;
   /// Of the content behind each stream, tokenizer included; independent of paths and ranks.
   std::string train_fingerprint, valid_fingerprint;
+  /// Empty for a share without weights.
+  std::vector<BlendPart> train_parts, valid_parts, test_parts;
+  DocumentRules documents;  ///< with the end token, if a rule needs it
 };
 
 /// Which streams a command needs. Sources that only training reads are left alone otherwise.
@@ -72,6 +113,11 @@ enum class Need { everything, validation };
 Corpus open_corpus(const DataOptions& options, const deck::Schema& schema,
                    const Vocabulary& vocabulary, std::uint64_t seed, Need need,
                    const parallel::Communicator& ranks);
+
+/// Collective. Reads all of each Megatron source, of which open_corpus checks only a sample if it
+/// is large, and refuses any fault.
+void check_in_full(const DataOptions& options, const deck::Schema& schema,
+                   const Vocabulary& vocabulary, const parallel::Communicator& ranks);
 
 /// What can be said of the sources without reading them through or writing anything.
 struct SourceSurvey {

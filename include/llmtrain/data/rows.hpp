@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "llmtrain/data/batch.hpp"
+#include "llmtrain/data/blend.hpp"
 #include "llmtrain/data/corpus.hpp"
 
 namespace llmtrain::data {
@@ -13,23 +15,52 @@ class Rows {
  public:
   virtual ~Rows() = default;
 
-  /// Appends one row to the batch.
+  /// Appends one row to the batch, as one or more sequences that tile it.
   virtual void append(Index row, Batch& batch) const = 0;
 };
 
-/// Full windows of `seq_len` inputs, with targets shifted by one. The numbering has no end: each
-/// pass over the stream visits every window once, in an order of its own that is computed, not
-/// stored.
-class TrainingRows final : public Rows {
+/// Rows that are windows of a stream, dealt to its parts by their weights.
+class BlendedRows : public Rows {
  public:
-  TrainingRows(std::shared_ptr<const TokenStream> stream, Index seq_len, std::uint64_t seed);
+  /// How often the first `rows` rows go through each part.
+  [[nodiscard]] std::vector<double> passes(Index rows) const;
 
-  [[nodiscard]] Index rows_per_pass() const;
-  void append(Index row, Batch& batch) const override;
+ protected:
+  /// Without `parts`, the whole stream is the only one. A window counts if its part has at least
+  /// `least_tokens` from its start on.
+  BlendedRows(std::shared_ptr<const TokenStream> stream, Index seq_len, Index least_tokens,
+              std::vector<BlendPart> parts, DocumentRules documents);
+
+  [[nodiscard]] const Blend& blend() const { return blend_; }
+
+  /// How many windows each part has.
+  [[nodiscard]] const std::vector<Index>& windows() const { return windows_; }
+
+  /// Appends a window of a part, less its last `omitted` inputs. Each input's target is the token
+  /// after it.
+  void append_window(Index part, Index window, Index omitted, Batch& batch) const;
 
  private:
   std::shared_ptr<const TokenStream> stream_;
   Index seq_len_;
+  std::vector<BlendPart> parts_;
+  DocumentRules documents_;
+  Blend blend_;
+  std::vector<Index> windows_;
+};
+
+/// Full windows of `seq_len` inputs, with targets shifted by one. The numbering has no end: each
+/// pass over a part visits every window once, in an order of its own that is computed, not stored.
+class TrainingRows final : public BlendedRows {
+ public:
+  TrainingRows(std::shared_ptr<const TokenStream> stream, Index seq_len, std::uint64_t seed,
+               std::vector<BlendPart> parts = {}, DocumentRules documents = {});
+
+  /// As many as the parts hold together, whatever their weights.
+  [[nodiscard]] Index rows_per_pass() const;
+  void append(Index row, Batch& batch) const override;
+
+ private:
   std::uint64_t seed_;
 };
 
@@ -39,19 +70,19 @@ enum class Protocol {
                   ///< dropped
 };
 
-/// The windows of a stream in order.
-class ScoringRows final : public Rows {
+/// The windows of each part in order. They end where a part would have to repeat.
+class ScoringRows final : public BlendedRows {
  public:
   ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
-              Protocol protocol = Protocol::every_token);
+              Protocol protocol = Protocol::every_token, std::vector<BlendPart> parts = {},
+              DocumentRules documents = {});
 
-  [[nodiscard]] Index size() const;
+  [[nodiscard]] Index size() const { return size_; }
   void append(Index row, Batch& batch) const override;
 
  private:
-  std::shared_ptr<const TokenStream> stream_;
-  Index seq_len_;
   Protocol protocol_;
+  Index size_;
 };
 
 }  // namespace llmtrain::data
