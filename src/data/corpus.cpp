@@ -122,8 +122,7 @@ void check_training(const Stream& train, Index seq_len, const std::string& place
     if (tokens.size() <= seq_len) {
       refuse(
           "{}: the training data{} has {} tokens, and one row needs {}; add data, lower "
-          "data.seq_len "
-          "or give training a larger share",
+          "data.seq_len or give training a larger share",
           place, of, format_count(tokens.size()), format_count(seq_len + 1));
     }
     if (!train.tokens->has_loss({tokens.begin + 1, tokens.end - (tokens.size() - 1) % seq_len})) {
@@ -141,8 +140,7 @@ void check_held_out(const Stream& held_out, std::string_view name, const std::st
     if (held_out.tokens->has_loss({tokens.begin + 1, tokens.end})) return;
     refuse(
         "{}: the {} data{} has {} tokens and no target to score; add data, or give it a larger "
-        "share "
-        "(or 0) in data.split",
+        "share (or 0) in data.split",
         place, name, of, format_count(tokens.size()));
   };
   if (held_out.parts.empty()) check({0, held_out.tokens->size()}, "");

@@ -23,12 +23,8 @@ class Record {
     const auto error = parser.parse(text.data(), text.size()).get(element);
     if (error == simdjson::UTF8_ERROR)
       refuse("the record is not UTF-8; convert the file with iconv");
-    if (error != simdjson::SUCCESS) {
-      refuse("the record is not valid JSON ({}); {}", simdjson::error_message(error),
-             piece.layout == Layout::json_lines
-                 ? "correct or remove it, and keep each record on one line"
-                 : "correct or remove it");
-    }
+    if (error != simdjson::SUCCESS)
+      refuse("the record is not valid JSON ({}); {}", simdjson::error_message(error), remedy());
     if (element.get(fields_) != simdjson::SUCCESS) {
       refuse(R"(the record is not a JSON object; write it as {{"text": "..."}})");
     }
@@ -82,6 +78,15 @@ class Record {
   }
 
  private:
+  [[nodiscard]] std::string_view remedy() const {
+    if (text_.empty()) return "remove the comma before it";
+    if (piece_.layout != Layout::json_lines) return "correct or remove it";
+    if (!text_.starts_with('{')) return "remove titles, comments and all else but the records";
+    if (text_.find("}\r{") != std::string_view::npos)
+      return "its lines end in CR alone; convert them to LF or CRLF";
+    return "correct or remove it, and keep each record on one line";
+  }
+
   const Piece& piece_;
   std::string_view text_;
   dom::object fields_;

@@ -65,8 +65,7 @@ MegatronIndex open_index(const SourceFile& file, Index vocabulary_size) {
   if (index.type() == uint16_code && bytes_per_id(vocabulary_size) > 2) {
     refuse(
         "{}: stores ids in 16 bits, too few for the model's vocabulary of {}; prepare the data "
-        "with "
-        "the model's own tokenizer, as int32",
+        "with the model's own tokenizer, as int32",
         file.path.string(), vocabulary_size);
   }
   return index;

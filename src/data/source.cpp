@@ -67,15 +67,19 @@ std::vector<std::string> expand(const std::string& pattern) {
 /// once, as its .bin.
 std::set<std::string> files_named(const std::string& name) {
   std::vector<std::string> matches = expand(name);
-  if (matches.empty()) {
+  // Megatron keeps its own cache in a folder that is named like the prefix.
+  const auto is_folder = [](const std::string& path) {
+    std::error_code unknown;
+    return fs::is_directory(path, unknown);
+  };
+  if (std::ranges::all_of(matches, is_folder)) {
     for (const char* half : {".bin", ".idx"})
       std::ranges::copy(expand(name + half), std::back_inserter(matches));
   }
   std::set<std::string> paths;
   for (std::string path : matches) {
     std::error_code absent;
-    // Megatron keeps its own cache in a folder that is named like the prefix.
-    if (fs::is_directory(path, absent) && fs::exists(path + ".idx", absent)) path += ".idx";
+    if (is_folder(path) && fs::exists(path + ".idx", absent)) path += ".idx";
     paths.insert(extension_of(path) == ".idx" ? half_of_pair(path, ".bin", ".BIN").string() : path);
   }
   return paths;

@@ -44,8 +44,7 @@ data::ScoringRows scoring_rows(const Job& job, std::string_view name,
   return rows;
 }
 
-/// The parts that repeat soonest. Every rank keeps the whole log, so thousands cannot have a
-/// series.
+/// The parts that repeat soonest. Every rank keeps the whole log, which limits its series.
 std::vector<std::size_t> parts_to_log(const std::vector<data::BlendPart>& parts) {
   constexpr std::size_t most_series = 32;
   std::vector<std::size_t> order(parts.size());

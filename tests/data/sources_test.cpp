@@ -164,8 +164,11 @@ TEST_F(SourcesOnRanks, RefusesBadRecords) {
        "no target in the training rows"},
       {"[{\"text\": \"a\"},\n", text, ":2: the JSON array never closes"},
       {"[{\"text\": \"a\"},\n", "]", ":2: the record is not valid JSON"},
+      {"[{\"text\": \"a\"},\n", "]", "remove the comma"},
       {"[{\"text\": \"a\"}]\n", text, ":2: more follows the JSON array"},
       {"[{\"text\": \"a\"}\n", "}]", ":2: a '}' closes nothing"},
+      {"# a title\n", text, "remove titles"},
+      {"{\"text\": \"a\"}\r", text, "lines end in CR alone"},
       {"", "\n\n", "a.json: is empty"},
       {"", R"({"text": ""})", "a.json: is empty"},
   };
