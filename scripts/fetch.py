@@ -125,9 +125,12 @@ def main() -> int:
     args = parser.parse_args()
     require("base", "huggingface_hub")
     try:
-        wanted = wanted_files(model_keys(args.source, args.overrides))
-        if not wanted:
+        keys = model_keys(args.source, args.overrides)
+        if not keys:
             raise InputError(f"{args.source}: nothing to fetch; set path in &model")
+        wanted = wanted_files(keys)
+        if not wanted:
+            print(f"{args.source} names no model.path or model.tokenizer: nothing to download")
         for name, patterns in wanted.items():
             fetch(name, patterns)
     except InputError as error:

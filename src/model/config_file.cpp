@@ -1,19 +1,15 @@
 #include "model/config_file.hpp"
 
-#include "llmtrain/io/json.hpp"
-
 namespace llmtrain::model {
 
-ConfigFile::ConfigFile(const std::filesystem::path& path)
-    : path_(path), object_(io::read_json(path)) {
-  if (!object_.is_object())
-    refuse("{}: expected a model's configuration, a JSON object", path.string());
+ConfigFile::ConfigFile(nlohmann::json object, std::string name, Blame blame)
+    : object_(std::move(object)), name_(std::move(name)), blame_(std::move(blame)) {
+  if (!object_.is_object()) refuse("{}: expected a model's configuration, a JSON object", name_);
 }
 
 Index ConfigFile::size(const std::string& key, Index fallback) const {
-  constexpr Index limit = Index{1} << 24;
   const Index value = get(key, fallback);
-  if (value < 1 || value > limit) reject(key, fmt::format("expected 1 to {}", limit));
+  if (value < 1 || value > largest_size) reject(key, fmt::format("expected 1 to {}", largest_size));
   return value;
 }
 
@@ -38,9 +34,10 @@ std::optional<ConfigFile> ConfigFile::object(const std::string& key) const {
 }
 
 void ConfigFile::reject(const std::string& key, const std::string& reason) const {
+  if (blame_) blame_(key, reason);
   const std::string value =
       mentions(key) ? "= " + object_.at(key).dump().substr(0, 60) : "is not given";
-  refuse("{}: \"{}\" {}: {}", path_.string(), key, value, reason);
+  refuse("{}: \"{}\" {}: {}", name_, key, value, reason);
 }
 
 }  // namespace llmtrain::model

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -10,10 +10,17 @@
 
 namespace llmtrain::model {
 
+/// The limit of every size.
+constexpr Index largest_size = Index{1} << 24;
+
 /// An object of a config.json, read with errors that name the file and the key.
 class ConfigFile {
  public:
-  explicit ConfigFile(const std::filesystem::path& path);
+  /// Throws a refusal that names where a key's value really came from.
+  using Blame = std::function<void(const std::string& key, const std::string& reason)>;
+
+  /// `name` stands for the file in errors.
+  ConfigFile(nlohmann::json object, std::string name, Blame blame = {});
 
   /// Whether the key is there, even as null.
   [[nodiscard]] bool mentions(const std::string& key) const { return object_.contains(key); }
@@ -36,7 +43,7 @@ class ConfigFile {
     return find<T>(key).value_or(std::move(fallback));
   }
 
-  /// A positive integer, small enough that products of sizes cannot overflow.
+  /// From 1 to largest_size.
   [[nodiscard]] Index size(const std::string& key, Index fallback) const;
   [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const;
   [[nodiscard]] double probability(const std::string& key, double fallback) const;
@@ -48,8 +55,9 @@ class ConfigFile {
   [[noreturn]] void reject(const std::string& key, const std::string& reason) const;
 
  private:
-  std::filesystem::path path_;
   nlohmann::json object_;
+  std::string name_;
+  Blame blame_;
 };
 
 }  // namespace llmtrain::model

@@ -2,9 +2,9 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/io/files.hpp"
-#include "model/config_file.hpp"
 #include "model/families.hpp"
 #include "model/pieces.hpp"
+#include "model/rotary.hpp"
 
 namespace llmtrain::model {
 namespace {
@@ -15,8 +15,8 @@ namespace fs = std::filesystem;
 /// and 5.
 std::string exported_config(const Source& base) {
   const Config& config = base.config();
-  const ConfigFile file(base.config_file());
-  nlohmann::json fields = file.json();
+  nlohmann::json fields = with_old_rotary_keys(
+      ConfigFile(nlohmann::json::parse(base.config_text()), base.name()), config);
   fields["architectures"] = {family_of(config).architecture};
   fields["tie_word_embeddings"] = config.tied_head;
   const std::map<DType, std::string> type_names{
@@ -24,17 +24,6 @@ std::string exported_config(const Source& base) {
   fields["torch_dtype"] =
       type_names.at(base.pieces(base.parameters().token_embedding).front().type);
   fields.erase("dtype");
-  if (config.rotary) {
-    // Version 4 ignores rope_parameters and would silently use the default frequencies.
-    fields["rope_theta"] = config.rotary->theta;
-    const auto nested = file.object("rope_parameters");
-    if (nested && !file.object("rope_scaling") &&
-        nested->get("rope_type", nested->get<std::string>("type", "default")) != "default") {
-      fields["rope_scaling"] = nested->json();
-      fields["rope_scaling"].erase("rope_theta");
-    }
-    fields.erase("rope_parameters");
-  }
   return fields.dump(2) + "\n";
 }
 
@@ -45,7 +34,8 @@ void write_companions(const fs::path& folder, const Source& base) {
       io::write_file(folder / name, io::read_file(from, Index{1} << 30));
   };
   io::write_file(folder / "config.json", exported_config(base));
-  copy(base.config_file().parent_path() / "generation_config.json", "generation_config.json");
+  if (!base.config_file().empty())
+    copy(base.config_file().parent_path() / "generation_config.json", "generation_config.json");
   copy(base.tokenizer_file(), "tokenizer.json");
   if (base.tokenizer_file().filename() != "tokenizer.json") return;
   for (const char* name :
@@ -64,10 +54,10 @@ void write_rows(io::SafetensorsWriter& writer, const Source& base, ParameterId i
       values.resize(rows.size() * parameter.columns);
       read(id, rows, values);
       for (const Piece& piece : base.pieces(id)) {
-        const Overlap overlap = overlap_of(piece, parameter, rows);
-        if (overlap.count == 0) continue;
-        writer.write(piece.name, overlap.first_in_piece,
-                     std::span(values).subspan(overlap.first_in_rows, overlap.count));
+        for (const Overlap& overlap : overlaps_of(piece, parameter, rows)) {
+          writer.write(piece.name, overlap.first_in_piece,
+                       std::span(values).subspan(overlap.first_in_rows, overlap.count));
+        }
       }
     });
   });

@@ -2,201 +2,278 @@
 
 #include <cmath>
 
-#include <fmt/format.h>
-
-#include "model/config_file.hpp"
-
 namespace llmtrain::model {
 namespace {
 
-using kernels::Activation;
+using nlohmann::json;
 
-Activation read_activation(const ConfigFile& file, const std::string& key,
-                           const std::string& fallback) {
-  static const std::map<std::string, Activation> known{{"gelu", Activation::gelu},
-                                                       {"gelu_new", Activation::gelu_tanh},
-                                                       {"gelu_fast", Activation::gelu_tanh},
-                                                       {"gelu_pytorch_tanh", Activation::gelu_tanh},
-                                                       {"silu", Activation::silu},
-                                                       {"swish", Activation::silu},
-                                                       {"relu", Activation::relu}};
-  const auto entry = known.find(file.get(key, fallback));
-  if (entry == known.end())
-    file.reject(key, "llmtrain has only gelu, its tanh forms, silu and relu");
-  return entry->second;
+/// `changes`, and those of `fields` that they leave alone.
+Fields with(const Fields& fields, Fields changes) {
+  changes.insert(fields.begin(), fields.end());
+  return changes;
 }
 
-Index read_layers(const ConfigFile& file, const std::string& key, Index fallback) {
-  const Index layers = file.size(key, fallback);
-  if (layers > 4096) file.reject(key, "the limit is 4096 layers");
-  return layers;
-}
-
-double standard_score_scale(const Config& config) {
-  return 1 / std::sqrt(static_cast<double>(config.head_size));
-}
-
-void read_gpt2(const ConfigFile& file, Config& config) {
-  // Transformers lets the usual names stand for GPT-2's own.
-  const auto either = [&](const char* usual, const char* own) {
-    return file.mentions(usual) ? usual : own;
-  };
-  config.vocabulary = file.size("vocab_size", 50257);
-  config.width = file.size(either("hidden_size", "n_embd"), 768);
-  config.layers = read_layers(file, either("num_hidden_layers", "n_layer"), 12);
-  config.heads = config.key_heads = file.size(either("num_attention_heads", "n_head"), 12);
-  if (config.width % config.heads != 0) file.reject("n_head", "it must divide n_embd");
-  config.head_size = config.width / config.heads;
-  config.mlp_width = file.size("n_inner", 4 * config.width);
-  config.positions = file.size(either("max_position_embeddings", "n_positions"), 1024);
-  config.layer_norm = config.qkv_bias = config.attention_out_bias = config.mlp_bias = true;
-  config.norm_epsilon = file.positive("layer_norm_epsilon", 1e-5);
-  config.activation = read_activation(file, "activation_function", "gelu_new");
-  config.tied_head = file.get("tie_word_embeddings", true);
-  for (Index layer = 0; layer < config.layers; ++layer) {
-    const double scale = file.get("scale_attn_weights", true) ? standard_score_scale(config) : 1;
-    const bool by_layer = file.get("scale_attn_by_inverse_layer_idx", false);
-    config.score_scales.push_back(by_layer ? scale / static_cast<double>(layer + 1) : scale);
-  }
-  config.windows.resize(config.layers);
+void read_gpt_like(const ConfigFile& file, Config& config) {
+  if (!file.get("scale_attn_weights", true)) std::ranges::fill(config.score_scales, 1);
   config.dropout = {file.probability("embd_pdrop", 0.1), file.probability("attn_pdrop", 0.1),
                     file.probability("resid_pdrop", 0.1)};
   config.initial_output_deviation /= std::sqrt(2 * static_cast<double>(config.layers));
-  config.end_token = 50256;
 }
 
-struct LlamaDefaults {
-  Index vocabulary, mlp_width, positions;
-  std::optional<Index> key_heads;
-};
+void read_gpt2(const ConfigFile& file, Config& config) {
+  read_gpt_like(file, config);
+  if (!file.get("scale_attn_by_inverse_layer_idx", false)) return;
+  for (Index layer = 0; layer < config.layers; ++layer)
+    config.score_scales[layer] /= static_cast<double>(layer + 1);
+}
 
-void read_llama_like(const ConfigFile& file, Config& config, const LlamaDefaults& defaults) {
-  config.vocabulary = file.size("vocab_size", defaults.vocabulary);
-  config.width = file.size("hidden_size", 4096);
-  config.layers = read_layers(file, "num_hidden_layers", 32);
-  config.heads = file.size("num_attention_heads", 32);
-  const std::string key_heads = "num_key_value_heads";  // null means one for each query head
-  config.key_heads =
-      file.size(key_heads, file.mentions(key_heads) ? config.heads
-                                                    : defaults.key_heads.value_or(config.heads));
-  if (config.heads % config.key_heads != 0)
-    file.reject(key_heads, "it must divide num_attention_heads");
-  config.head_size = file.size("head_dim", config.width / config.heads);
-  if (config.head_size % 2 != 0 || config.head_size > 4096) {
-    file.reject("head_dim", "rotary positions need an even head size, of at most 4096");
-  }
-  config.mlp_width = file.size("intermediate_size", defaults.mlp_width);
-  config.positions = file.size("max_position_embeddings", defaults.positions);
-  config.norm_epsilon = file.positive("rms_norm_eps", 1e-6);
-  config.activation = read_activation(file, "hidden_act", "silu");
-  config.gated_mlp = true;
-  config.tied_head = file.get("tie_word_embeddings", false);
-  config.rotary = read_rotary(file, config);
-  config.score_scales.assign(config.layers, standard_score_scale(config));
-  config.windows.resize(config.layers);
+void read_bigcode(const ConfigFile& file, Config& config) {
+  read_gpt_like(file, config);
+  config.key_heads = file.get("multi_query", true) ? 1 : config.heads;
+}
+
+void read_neox(const ConfigFile& file, Config& config) {
+  const double hidden = file.probability("hidden_dropout", 0);
+  config.dropout = {hidden, file.probability("attention_dropout", 0), hidden};
+}
+
+void read_llama(const ConfigFile& file, Config& config) {
   config.dropout.attention = file.probability("attention_dropout", 0);
   if (const auto padding = file.find<Index>("pad_token_id")) {
-    if (std::abs(*padding) >= config.vocabulary)
+    if (*padding < -config.vocabulary || *padding >= config.vocabulary)
       file.reject("pad_token_id", "it is outside the vocabulary");
     config.padding_token = (*padding + config.vocabulary) % config.vocabulary;  // Python's indexing
   }
 }
 
-void read_llama(const ConfigFile& file, Config& config) {
-  read_llama_like(file, config, {32000, 11008, 2048, {}});
-  config.qkv_bias = config.attention_out_bias = file.get("attention_bias", false);
-  config.mlp_bias = file.get("mlp_bias", false);
-  config.end_token = 2;
+/// Leaves the window to the layers that layer_types marks, or else to those from `first` on.
+void choose_windows(const ConfigFile& file, Config& config, Index first) {
+  const std::string key = "layer_types";
+  const auto types = file.find<std::vector<std::string>>(key);
+  if (types && std::ssize(*types) != config.layers) file.reject(key, "expected one for each layer");
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    if (types ? (*types)[layer] == "full_attention" : layer < first) {
+      config.windows[layer] = 0;
+    } else if (types && (*types)[layer] != "sliding_attention") {
+      file.reject(key, fmt::format("llmtrain has full_attention and sliding_attention, not {}",
+                                   (*types)[layer]));
+    }
+  }
 }
 
-void read_qwen2(const ConfigFile& file, Config& config) {
-  read_llama_like(file, config, {151936, 22016, 32768, 32});
-  config.qkv_bias = true;
-  const bool null_window = file.mentions("sliding_window") && !file.find<Index>("sliding_window");
-  if (!file.get("use_sliding_window", false) || null_window) return;
-  const auto types = file.find<std::vector<std::string>>("layer_types");
-  if (types && std::ssize(*types) != config.layers)
-    file.reject("layer_types", "expected one for each layer");
-  for (Index layer = 0; layer < config.layers; ++layer) {
-    const bool sliding = types ? (*types)[layer] == "sliding_attention"
-                               : layer >= file.get<Index>("max_window_layers", 28);
-    if (sliding) config.windows[layer] = file.size("sliding_window", 4096);
-  }
+void read_mistral(const ConfigFile& file, Config& config) {
+  read_llama(file, config);
+  choose_windows(file, config, 0);
+}
+
+void read_qwen(const ConfigFile& file, Config& config) {
+  read_llama(file, config);
+  choose_windows(file, config, file.get<Index>("max_window_layers", 28));
+  if (!file.get("use_sliding_window", false)) std::ranges::fill(config.windows, 0);
+}
+
+void read_mixtral(const ConfigFile& file, Config& config) {
+  read_llama(file, config);
+  config.experts.jitter = file.probability("router_jitter_noise", 0);
+  if (!file.get("output_router_logits", false)) return;
+  config.experts.loss_weight = file.get("router_aux_loss_coef", 0.001);
+  if (config.experts.loss_weight < 0) file.reject("router_aux_loss_coef", "expected at least 0");
+}
+
+void imply_multi_query(json& fields) { fields["multi_query"] = fields["num_key_value_heads"] == 1; }
+
+void imply_qwen_window(json& fields) {
+  fields["use_sliding_window"] = !fields["sliding_window"].is_null();
+  fields["max_window_layers"] = 0;
+}
+
+void imply_router_loss(json& fields) { fields["output_router_logits"] = true; }
+
+Fields gpt2_fields() {
+  return {{"vocabulary", {"vocab_size", 50257}},
+          {"width", {"n_embd", 768, "hidden_size"}},
+          {"layers", {"n_layer", 12, "num_hidden_layers"}},
+          {"heads", {"n_head", 12, "num_attention_heads"}},
+          {"mlp_width", {"n_inner", nullptr}},
+          {"positions", {"n_positions", 1024, "max_position_embeddings"}},
+          {"activation", {"activation_function", "gelu_new"}},
+          {"tied_head", {"tie_word_embeddings", true}},
+          {"norm_epsilon", {"layer_norm_epsilon", 1e-5}},
+          {"initial_deviation", {"initializer_range", 0.02}}};
+}
+
+Fields bigcode_fields() {
+  return with(gpt2_fields(), {{"key_heads", {"num_key_value_heads", 1}},
+                              {"activation", {"activation_function", "gelu_pytorch_tanh"}}});
+}
+
+Fields neox_fields() {
+  return {{"vocabulary", {"vocab_size", 50432}},
+          {"width", {"hidden_size", 6144}},
+          {"layers", {"num_hidden_layers", 44}},
+          {"heads", {"num_attention_heads", 64}},
+          {"mlp_width", {"intermediate_size", 24576}},
+          {"positions", {"max_position_embeddings", 2048}},
+          {"activation", {"hidden_act", "gelu"}},
+          {"tied_head", {"tie_word_embeddings", false}},
+          {"rotary_base", {"rotary_emb_base", 1e4}},
+          {"rotary_fraction", {"rotary_pct", 0.25}},
+          {"parallel_residual", {"use_parallel_residual", true}},
+          {"attention_bias", {"attention_bias", true}},
+          {"norm_epsilon", {"layer_norm_eps", 1e-5}},
+          {"initial_deviation", {"initializer_range", 0.02}}};
+}
+
+Fields gated_fields(Index vocabulary, Index mlp_width, Index positions, const json& key_heads) {
+  return {{"vocabulary", {"vocab_size", vocabulary}},
+          {"width", {"hidden_size", 4096}},
+          {"layers", {"num_hidden_layers", 32}},
+          {"heads", {"num_attention_heads", 32}},
+          {"key_heads", {"num_key_value_heads", key_heads}},
+          {"head_size", {"head_dim", nullptr}},
+          {"mlp_width", {"intermediate_size", mlp_width}},
+          {"positions", {"max_position_embeddings", positions}},
+          {"activation", {"hidden_act", "silu"}},
+          {"tied_head", {"tie_word_embeddings", false}},
+          {"rotary_base", {"rope_theta", 1e4}},
+          {"norm_epsilon", {"rms_norm_eps", 1e-6}},
+          {"initial_deviation", {"initializer_range", 0.02}}};
+}
+
+Fields llama_fields() {
+  return with(gated_fields(32000, 11008, 2048, nullptr),
+              {{"attention_bias", {"attention_bias", false}}, {"mlp_bias", {"mlp_bias", false}}});
+}
+
+Fields mistral_fields() {
+  return with(gated_fields(32000, 14336, 131072, 8), {{"window", {"sliding_window", 4096}}});
+}
+
+Fields qwen2_fields() {
+  return with(gated_fields(151936, 22016, 32768, 32), {{"window", {"sliding_window", 4096}}});
+}
+
+Fields qwen3_fields() {
+  return with(qwen2_fields(),
+              {{"head_size", {"head_dim", 128}}, {"attention_bias", {"attention_bias", false}}});
+}
+
+Fields mixtral_fields() {
+  return with(mistral_fields(), {{"rotary_base", {"rope_theta", 1e6}},
+                                 {"window", {"sliding_window", nullptr}},
+                                 {"norm_epsilon", {"rms_norm_eps", 1e-5}},
+                                 {"experts", {"num_local_experts", 8, "num_experts"}},
+                                 {"experts_per_token", {"num_experts_per_tok", 2}}});
 }
 
 TensorNames gpt2_tensors() {
-  return {"transformer.",
-          "h.",
-          {{Place::token_embedding, {"wte"}},
-           {Place::position_embedding, {"wpe"}},
-           {Place::attention_norm, {"ln_1"}},
-           {Place::qkv, {"attn.c_attn"}},
-           {Place::attention_out, {"attn.c_proj"}},
-           {Place::mlp_norm, {"ln_2"}},
-           {Place::mlp_in, {"mlp.c_fc"}},
-           {Place::mlp_out, {"mlp.c_proj"}},
-           {Place::final_norm, {"ln_f"}},
-           {Place::head, {"lm_head"}}},
-          /*transposed_matrices=*/true};
+  return {.prefix = "transformer.",
+          .block = "h.",
+          .names = {{Place::token_embedding, {"wte"}},
+                    {Place::position_embedding, {"wpe"}},
+                    {Place::attention_norm, {"ln_1"}},
+                    {Place::qkv, {"attn.c_attn"}},
+                    {Place::attention_out, {"attn.c_proj"}},
+                    {Place::mlp_norm, {"ln_2"}},
+                    {Place::mlp_in, {"mlp.c_fc"}},
+                    {Place::mlp_out, {"mlp.c_proj"}},
+                    {Place::final_norm, {"ln_f"}},
+                    {Place::head, {"lm_head"}}},
+          .transposed_matrices = true};
+}
+
+TensorNames bigcode_tensors() {
+  TensorNames tensors = gpt2_tensors();
+  tensors.transposed_matrices = false;
+  tensors.interleaved_heads = true;
+  return tensors;
+}
+
+TensorNames neox_tensors() {
+  return {.prefix = "gpt_neox.",
+          .block = "layers.",
+          .names = {{Place::token_embedding, {"embed_in"}},
+                    {Place::attention_norm, {"input_layernorm"}},
+                    {Place::qkv, {"attention.query_key_value"}},
+                    {Place::attention_out, {"attention.dense"}},
+                    {Place::mlp_norm, {"post_attention_layernorm"}},
+                    {Place::mlp_in, {"mlp.dense_h_to_4h"}},
+                    {Place::mlp_out, {"mlp.dense_4h_to_h"}},
+                    {Place::final_norm, {"final_layer_norm"}},
+                    {Place::head, {"embed_out"}}},
+          .other_names = {{Place::head, "lm_head.weight"}},
+          .interleaved_heads = true};
 }
 
 TensorNames llama_tensors() {
-  return {"model.",
-          "layers.",
-          {{Place::token_embedding, {"embed_tokens"}},
-           {Place::attention_norm, {"input_layernorm"}},
-           {Place::qkv, {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}},
-           {Place::attention_out, {"self_attn.o_proj"}},
-           {Place::mlp_norm, {"post_attention_layernorm"}},
-           {Place::mlp_in, {"mlp.gate_proj", "mlp.up_proj"}},
-           {Place::mlp_out, {"mlp.down_proj"}},
-           {Place::final_norm, {"norm"}},
-           {Place::head, {"lm_head"}}}};
+  return {.prefix = "model.",
+          .block = "layers.",
+          .names = {{Place::token_embedding, {"embed_tokens"}},
+                    {Place::attention_norm, {"input_layernorm"}},
+                    {Place::qkv, {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}},
+                    {Place::query_norm, {"self_attn.q_norm"}},
+                    {Place::key_norm, {"self_attn.k_norm"}},
+                    {Place::attention_out, {"self_attn.o_proj"}},
+                    {Place::mlp_norm, {"post_attention_layernorm"}},
+                    {Place::mlp_in, {"mlp.gate_proj", "mlp.up_proj"}},
+                    {Place::mlp_out, {"mlp.down_proj"}},
+                    {Place::final_norm, {"norm"}},
+                    {Place::head, {"lm_head"}}}};
 }
 
-void read_end_token(const ConfigFile& file, Config& config) {
-  const std::string key = "eos_token_id";
-  if (!file.mentions(key)) return;
-  if (!file.json().at(key).is_array()) {
-    config.end_token = file.find<Index>(key);
-  } else if (const auto several = file.get<std::vector<Index>>(key, {}); !several.empty()) {
-    config.end_token = several.front();
-  }
+TensorNames mixtral_tensors() {
+  TensorNames tensors = llama_tensors();
+  tensors.expert = "block_sparse_moe.experts.";
+  tensors.names[Place::router] = {"block_sparse_moe.gate"};
+  tensors.names[Place::mlp_in] = {"w1", "w3"};
+  tensors.names[Place::mlp_out] = {"w2"};
+  tensors.other_names = {{Place::router, "mlp.gate.weight"},
+                         {Place::mlp_in, "mlp.experts.gate_up_proj"},
+                         {Place::mlp_out, "mlp.experts.down_proj"}};
+  return tensors;
+}
+
+std::vector<Family> make_table() {
+  const Config gpt{.layer_norm = true,
+                   .qkv_bias = true,
+                   .attention_out_bias = true,
+                   .mlp_bias = true,
+                   .end_token = 50256};
+  const Config neox{.layer_norm = true, .mlp_bias = true, .end_token = 2};
+  const Config llama{.gated_mlp = true, .end_token = 2};
+  const Config qwen2{.gated_mlp = true, .qkv_bias = true};
+  const Config qwen3{.gated_mlp = true, .qk_norm = true};
+  return {
+      {"gpt2", "GPT2LMHeadModel", gpt, gpt2_fields(), read_gpt2, gpt2_tensors()},
+      {"gpt_bigcode", "GPTBigCodeForCausalLM", gpt, bigcode_fields(), read_bigcode,
+       bigcode_tensors(), imply_multi_query},
+      {"gpt_neox", "GPTNeoXForCausalLM", neox, neox_fields(), read_neox, neox_tensors()},
+      {"llama", "LlamaForCausalLM", llama, llama_fields(), read_llama, llama_tensors()},
+      {"mistral", "MistralForCausalLM", llama, mistral_fields(), read_mistral, llama_tensors()},
+      {"qwen2", "Qwen2ForCausalLM", qwen2, qwen2_fields(), read_qwen, llama_tensors(),
+       imply_qwen_window},
+      {"qwen3", "Qwen3ForCausalLM", qwen3, qwen3_fields(), read_qwen, llama_tensors(),
+       imply_qwen_window},
+      {"mixtral", "MixtralForCausalLM", llama, mixtral_fields(), read_mixtral, mixtral_tensors(),
+       imply_router_loss},
+  };
+}
+
+const std::vector<Family>& families() {
+  static const std::vector<Family> table = make_table();
+  return table;
 }
 
 }  // namespace
 
-const std::vector<Family>& families() {
-  static const std::vector<Family> table{
-      {"gpt2", "GPT2LMHeadModel", read_gpt2, gpt2_tensors()},
-      {"llama", "LlamaForCausalLM", read_llama, llama_tensors()},
-      {"qwen2", "Qwen2ForCausalLM", read_qwen2, llama_tensors()},
-  };
-  return table;
+std::vector<std::string> family_names() {
+  std::vector<std::string> names;
+  std::ranges::transform(families(), std::back_inserter(names), &Family::model_type);
+  return names;
 }
 
-const Family& family_of(const Config& config) {
-  return *std::ranges::find(families(), config.family, &Family::model_type);
-}
-
-Config read_config(const std::filesystem::path& file) {
-  const ConfigFile fields(file);
-  Config config;
-  config.family = fields.get<std::string>("model_type", "");
-  std::vector<std::string> known;
-  for (const Family& family : families()) known.push_back(family.model_type);
-  if (std::ranges::find(known, config.family) == known.end()) {
-    fields.reject("model_type", fmt::format("llmtrain reads {}", fmt::join(known, ", ")));
-  }
-  if (fields.get("add_cross_attention", false))
-    fields.reject("add_cross_attention", "llmtrain trains decoders only");
-  if (fields.object("quantization_config"))
-    fields.reject("quantization_config", "use the model's unquantised weights");
-  config.initial_deviation = config.initial_output_deviation =
-      fields.positive("initializer_range", 0.02);
-  family_of(config).read_options(fields, config);
-  read_end_token(fields, config);
-  return config;
+const Family& family_named(const std::string& model_type) {
+  return *std::ranges::find(families(), model_type, &Family::model_type);
 }
 
 }  // namespace llmtrain::model

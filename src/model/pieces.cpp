@@ -5,18 +5,39 @@
 namespace llmtrain::model {
 namespace {
 
-bool is_vector(const Parameter& parameter) {
-  return parameter.role == Role::gain || parameter.role == Role::bias;
+std::string prefix_of(const TensorNames& table, const Parameter& parameter) {
+  if (parameter.place == Place::head) return "";
+  if (!parameter.layer) return table.prefix;
+  return fmt::format("{}{}{}.", table.prefix, table.block, *parameter.layer);
 }
 
 }  // namespace
 
+Index Piece::stored_output(Index output) const {
+  const Index own = output - outputs.begin;
+  if (!interleaving) return own;
+  const Index head_size = *interleaving;
+  const Index third = outputs.size() / 3;
+  const Index head = own % third / head_size;
+  return (3 * head + own / third) * head_size + own % head_size;
+}
+
+std::vector<Piece::Run> Piece::runs(Range wanted) const {
+  std::vector<Run> found;
+  outputs.for_each_piece(interleaving.value_or(outputs.size()), [&](Range whole) {
+    const Range both = whole.intersect(wanted);
+    if (!both.empty())
+      found.push_back({both, both.shifted(stored_output(both.begin) - both.begin)});
+  });
+  return found;
+}
+
 std::vector<Piece> pieces_of(const Config& config, const Parameter& parameter) {
   const TensorNames& table = family_of(config).tensors;
-  std::string prefix = parameter.place == Place::head ? "" : table.prefix;
-  if (parameter.layer) prefix += fmt::format("{}{}.", table.block, *parameter.layer);
+  std::string prefix = prefix_of(table, parameter);
+  if (parameter.expert) prefix += fmt::format("{}{}.", table.expert, *parameter.expert);
   const auto& names = table.names.at(parameter.place);
-  const Index outputs = is_vector(parameter) ? parameter.columns : parameter.rows;
+  const Index outputs = parameter.is_vector() ? parameter.columns : parameter.rows;
 
   std::vector<Piece> pieces;
   Index first = 0;
@@ -28,21 +49,43 @@ std::vector<Piece> pieces_of(const Config& config, const Parameter& parameter) {
                 .outputs = {first, first + count},
                 .transposed = parameter.role == Role::matrix && table.transposed_matrices,
                 .shape = {count}};
-    if (!is_vector(parameter))
+    if (!parameter.is_vector())
       piece.shape.insert(piece.transposed ? piece.shape.begin() : piece.shape.end(),
                          parameter.columns);
+    if (parameter.place == Place::qkv && table.interleaved_heads &&
+        config.key_heads == config.heads)
+      piece.interleaving = config.head_size;
     pieces.push_back(piece);
     first += count;
   }
   return pieces;
 }
 
-Overlap overlap_of(const Piece& piece, const Parameter& parameter, Range rows) {
-  const Index per_output = is_vector(parameter) ? 1 : parameter.columns;
-  const Range of_piece{piece.outputs.begin * per_output, piece.outputs.end * per_output};
-  const Range of_rows{rows.begin * parameter.columns, rows.end * parameter.columns};
-  const Range both = of_piece.intersect(of_rows);
-  return {both.begin - of_piece.begin, both.begin - of_rows.begin, both.size()};
+std::vector<Spelling> spellings_of(const Config& config, const Parameter& parameter,
+                                   const Piece& piece) {
+  std::vector<Spelling> spellings{{piece.name, piece.shape}};
+  const TensorNames& table = family_of(config).tensors;
+  if (!table.other_names.contains(parameter.place)) return spellings;
+  Spelling other{prefix_of(table, parameter) + table.other_names.at(parameter.place), piece.shape};
+  if (parameter.expert) {
+    other.shape = {config.experts.count, parameter.rows, parameter.columns};
+    other.first = (*parameter.expert * parameter.rows + piece.outputs.begin) * parameter.columns;
+  }
+  spellings.push_back(other);
+  return spellings;
+}
+
+std::vector<Overlap> overlaps_of(const Piece& piece, const Parameter& parameter, Range rows) {
+  const Index per_output = parameter.is_vector() ? 1 : parameter.columns;
+  const Index per_row = parameter.columns / per_output;
+  const Range outputs{rows.begin * per_row, rows.end * per_row};
+  std::vector<Overlap> overlaps;
+  for (const Piece::Run& run : piece.runs(outputs)) {
+    overlaps.push_back({run.stored.begin * per_output,
+                        (run.outputs.begin - outputs.begin) * per_output,
+                        run.outputs.size() * per_output});
+  }
+  return overlaps;
 }
 
 void transpose(std::span<const float> matrix, Index columns, Range rows, std::span<float> out) {

@@ -10,6 +10,7 @@
 #include "llmtrain/io/files.hpp"
 #include "llmtrain/io/json.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
+#include "model/config_reader.hpp"
 #include "model/families.hpp"
 #include "model/hub.hpp"
 #include "model/pieces.hpp"
@@ -39,7 +40,8 @@ fs::path locate(const deck::Schema& schema, std::string_view key, const std::str
 
 fs::path locate_tokenizer(const ModelOptions& options, const deck::Schema& schema,
                           const fs::path& config_file) {
-  if (!options.tokenizer) return config_file.parent_path() / "tokenizer.json";
+  if (!options.tokenizer)
+    return config_file.empty() ? fs::path() : config_file.parent_path() / "tokenizer.json";
   fs::path file = locate(schema, "model.tokenizer", *options.tokenizer, "tokenizer.json");
   if (!fs::exists(file))
     schema.refuse("model.tokenizer", "the folder has no tokenizer.json; name one that does");
@@ -74,10 +76,21 @@ const io::StoredTensor* find_tensor(const io::SafetensorsReader& weights, const 
   return entry == weights.tensors().end() ? nullptr : &entry->second;
 }
 
+/// The first spelling of a piece that the files use, with its tensor; null if they use none.
+std::pair<const io::StoredTensor*, Spelling> find_piece(const io::SafetensorsReader& weights,
+                                                        const Config& config,
+                                                        const Parameter& parameter,
+                                                        const Piece& piece) {
+  for (const Spelling& spelling : spellings_of(config, parameter, piece)) {
+    if (const auto* tensor = find_tensor(weights, config, spelling.name)) return {tensor, spelling};
+  }
+  return {nullptr, {piece.name, piece.shape}};
+}
+
 const io::StoredTensor* find_table(const io::SafetensorsReader& weights, const Config& config,
                                    Place place) {
-  return find_tensor(weights, config,
-                     pieces_of(config, {.role = Role::table, .place = place}).front().name);
+  const Parameter table{.role = Role::table, .place = place};
+  return find_piece(weights, config, table, pieces_of(config, table).front()).first;
 }
 
 bool hold_same_values(const io::SafetensorsReader& weights, const io::StoredTensor& a,
@@ -97,7 +110,7 @@ bool hold_same_values(const io::SafetensorsReader& weights, const io::StoredTens
   return same;
 }
 
-Config effective_config(const ModelOptions& options, const fs::path& file,
+Config effective_config(const ModelOptions& options, const ConfigFile& file,
                         const std::optional<io::SafetensorsReader>& weights) {
   Config config = read_config(file);
   if (options.dropout) config.dropout = {*options.dropout, *options.dropout, *options.dropout};
@@ -113,19 +126,21 @@ Config effective_config(const ModelOptions& options, const fs::path& file,
 
 /// Constants that older versions of Transformers saved among the weights.
 bool is_buffer(const std::string& name) {
-  return std::ranges::any_of(
-      std::array{".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", ".position_ids"},
-      [&](const char* ending) { return ("." + name).ends_with(ending); });
+  return name == "bias" ||
+         std::ranges::any_of(std::array{".attn.bias", ".attn.masked_bias", ".attention.bias",
+                                        ".attention.masked_bias", ".transformer.bias",
+                                        ".rotary_emb.inv_freq", ".position_ids"},
+                             [&](const char* ending) { return ("." + name).ends_with(ending); });
 }
 
-DType checked_type(const io::StoredTensor& tensor, const Piece& piece,
+DType checked_type(const io::StoredTensor& tensor, const std::vector<Index>& shape,
                    const fs::path& config_file) {
-  if (tensor.shape != piece.shape) {
+  if (tensor.shape != shape) {
     refuse(
         "{}: {} has shape [{}], but {} implies [{}]; use the configuration that belongs to these "
         "weights",
         tensor.file.string(), tensor.name, fmt::join(tensor.shape, ", "), config_file.string(),
-        fmt::join(piece.shape, ", "));
+        fmt::join(shape, ", "));
   }
   if (!tensor.type) {
     refuse("{}: {} holds {}; use weights in F32, F16 or BF16", tensor.file.string(), tensor.name,
@@ -139,13 +154,14 @@ DType checked_type(const io::StoredTensor& tensor, const Piece& piece,
 void ModelOptions::declare(deck::Schema& schema) {
   // A checkpoint guards the content behind these two paths, so the files may move.
   schema.key("model.path", path)
-      .required()
       .restart_may_change()
+      .derived_default("a model from sizes")
       .help(
           "A Hugging Face model folder, a Hub name that is in the local cache, or a configuration "
           "file.");
   schema.key("model.init", init)
       .one_of({"pretrained", "random"})
+      .derived_default("'pretrained' with model.path, otherwise 'random'")
       .help("Where the first weights come from.");
   schema.key("model.tokenizer", tokenizer)
       .restart_may_change()
@@ -156,14 +172,38 @@ void ModelOptions::declare(deck::Schema& schema) {
       .below(1)
       .derived_default("0 for maskllm, otherwise the model's")
       .help("One rate for embeddings, attention and branches, in place of the model's own.");
+  sizes.declare(schema);
+}
+
+void ModelOptions::complete(const deck::Schema& schema) {
+  const std::optional<std::string> size_key = sizes.first_key();
+  if (!path.empty()) {
+    if (size_key)
+      schema.refuse(*size_key, "the model of model.path has its own sizes; remove one of the keys");
+    return;
+  }
+  if (!size_key) {
+    refuse("{}: there is no model; set model.path, or sizes such as model.width and model.layers",
+           schema.place("model.path"));
+  }
+  if (schema.given("model.init") && init != "random")
+    schema.refuse("model.init", "a model from sizes has no weights; remove the key");
+  init = "random";
+  config_from_sizes = sizes.complete(schema, locate_tokenizer(*this, schema, {}));
 }
 
 Source::Source(const ModelOptions& options, const deck::Schema& schema, std::uint64_t seed)
     : seed_(seed),
-      config_file_(locate(schema, "model.path", options.path, "config.json")),
+      name_(options.path.empty() ? "from sizes" : options.path),
+      config_file_(options.path.empty()
+                       ? fs::path()
+                       : locate(schema, "model.path", options.path, "config.json")),
       tokenizer_file_(locate_tokenizer(options, schema, config_file_)),
       weights_(open_weights(options, schema, config_file_)),
-      config_(effective_config(options, config_file_, weights_)),
+      config_text_(options.path.empty() ? options.config_from_sizes
+                                        : io::read_json(config_file_).dump()),
+      config_(effective_config(
+          options, {nlohmann::json::parse(config_text_), config_file_.string()}, weights_)),
       parameters_(config_) {
   for (const Parameter& parameter : parameters_.all)
     pieces_.push_back(pieces_of(config_, parameter));
@@ -175,14 +215,14 @@ void Source::match_tensors(const io::SafetensorsReader& weights) {
   std::set<const io::StoredTensor*> used{tied_head};
   for (ParameterId id = 0; id < parameters_.size(); ++id) {
     for (Piece& piece : pieces_[id]) {
-      const auto* tensor = find_tensor(weights, config_, piece.name);
+      auto [tensor, spelling] = find_piece(weights, config_, parameters_[id], piece);
       if (tensor == nullptr && id == parameters_.token_embedding) tensor = tied_head;
       if (tensor == nullptr) {
         refuse("{}: the tensor {} is missing; fetch the model again, or correct its config.json",
                weights.files().front().parent_path().string(), piece.name);
       }
-      piece.type = checked_type(*tensor, piece, config_file_);
-      stored_names_[piece.name] = tensor->name;
+      piece.type = checked_type(*tensor, spelling.shape, config_file_);
+      locations_[piece.name] = {tensor->name, spelling.first};
       used.insert(tensor);
     }
   }
@@ -200,24 +240,26 @@ void Source::read(ParameterId id, Range rows, std::span<float> values) const {
   if (!weights_) return draw(id, rows, values);
   const Parameter& parameter = parameters_[id];
   for (const Piece& piece : pieces_[id]) {
-    const Overlap overlap = overlap_of(piece, parameter, rows);
-    if (overlap.count == 0) continue;
-    const io::StoredTensor& tensor = weights_->tensors().at(stored_names_.at(piece.name));
-    const auto part = values.subspan(overlap.first_in_rows, overlap.count);
-    if (!piece.transposed) {
-      weights_->read(tensor, overlap.first_in_piece, part);
-      continue;
+    const Location& location = locations_.at(piece.name);
+    const io::StoredTensor& tensor = weights_->tensors().at(location.tensor);
+    for (const Overlap& overlap : overlaps_of(piece, parameter, rows)) {
+      const auto part = values.subspan(overlap.first_in_rows, overlap.count);
+      if (!piece.transposed) {
+        weights_->read(tensor, location.first + overlap.first_in_piece, part);
+        continue;
+      }
+      std::vector<float> stored(piece.outputs.size() * parameter.columns);
+      weights_->read(tensor, location.first, stored);
+      const Index first_row = overlap.first_in_piece / parameter.columns;
+      transpose(stored, piece.outputs.size(),
+                {first_row, first_row + overlap.count / parameter.columns}, part);
     }
-    std::vector<float> stored(piece.outputs.size() * parameter.columns);
-    weights_->read(tensor, 0, stored);
-    transpose(stored, piece.outputs.size(),
-              piece.outputs.intersect(rows).shifted(-piece.outputs.begin), part);
   }
 }
 
 void Source::draw(ParameterId id, Range rows, std::span<float> values) const {
   const Parameter& parameter = parameters_[id];
-  if (parameter.role == Role::gain || parameter.role == Role::bias) {
+  if (parameter.is_vector()) {
     std::ranges::fill(values, parameter.role == Role::gain ? 1 : 0);
     return;
   }
@@ -239,7 +281,7 @@ void Source::draw(ParameterId id, Range rows, std::span<float> values) const {
 
 std::string Source::fingerprint(const parallel::Communicator& ranks) const {
   if (!fingerprint_.empty()) return fingerprint_;
-  std::vector<std::uint64_t> hashes{hash_text(io::read_json(config_file_).dump())};
+  std::vector<std::uint64_t> hashes{hash_text(config_text_)};
   if (weights_) {
     for (const fs::path& file : weights_->files()) hashes.push_back(io::fingerprint(file, ranks));
   }

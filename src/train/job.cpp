@@ -62,6 +62,7 @@ Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes) {
   settings_.schedule.complete(schema_);
   settings_.data.validate(schema_);
   check_restart_keys();
+  settings_.model.complete(schema_);
   base_ = std::make_unique<model::Source>(settings_.model, schema_, seed());
   fit_rows_to_model();
   recipe_->complete(settings_, *base_, schema_);
@@ -81,10 +82,12 @@ void Job::adopt(const std::map<std::string, std::string>& saved_settings) {
 void Job::fit_rows_to_model() {
   const model::Config& config = base_->config();
   settings_.data.seq_len = settings_.data.seq_len.value_or(std::min<Index>(config.positions, 4096));
-  if (seq_len() > config.positions) {
+  if (!config.rotary && seq_len() > config.positions) {
     schema_.refuse("data.seq_len",
                    fmt::format("the model has {0} positions; use at most {0}", config.positions));
   }
+  if (seq_len() > Index{1} << 24)
+    schema_.refuse("data.seq_len", "a row may have at most 2^24 tokens");
   // A token's place in its update is a 32-bit counter of random numbers.
   if (settings_.schedule.global_batch > (Index{1} << 32) / seq_len()) {
     schema_.refuse("schedule.global_batch", "an update may have at most 2^32 tokens");

@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("LLMTRAIN", ROOT / "build/llmtrain")).resolve()
 MODELS = ROOT / "tests/fixtures/models"
 TOKENIZERS = ROOT / "tests/fixtures/tokenizers"
-FAMILIES = ["gpt2", "llama", "qwen2"]
+FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "mixtral"]
 RECIPES = ["maskllm", "pretrain"]
 VOCABULARY = 53  # of the tiny models
 NO_LOSS = -100
@@ -162,39 +162,69 @@ _GPT2_NAMES = {
     "mlp_out": ["mlp.c_proj"],
     "final_norm": ["ln_f"],
 }
+_NEOX_NAMES = {
+    "token_embedding": ["embed_in"],
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["attention.query_key_value"],
+    "attention_out": ["attention.dense"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "mlp_in": ["mlp.dense_h_to_4h"],
+    "mlp_out": ["mlp.dense_4h_to_h"],
+    "final_norm": ["final_layer_norm"],
+}
 _LLAMA_NAMES = {
     "token_embedding": ["embed_tokens"],
     "attention_norm": ["input_layernorm"],
     "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "query_norm": ["self_attn.q_norm"],
+    "key_norm": ["self_attn.k_norm"],
     "attention_out": ["self_attn.o_proj"],
+    "router": ["block_sparse_moe.gate"],
     "mlp_norm": ["post_attention_layernorm"],
     "mlp_in": ["mlp.gate_proj", "mlp.up_proj"],
     "mlp_out": ["mlp.down_proj"],
     "final_norm": ["norm"],
 }
+_EXPERT_NAMES = {"mlp_in": ["w1", "w3"], "mlp_out": ["w2"]}
+
+
+def _interleaved_heads(config):
+    """How many heads take turns in the family's qkv tensor; 1 leaves the order as it is."""
+    if config["model_type"] == "gpt_neox":
+        return config["num_attention_heads"]
+    return 1 if config.get("multi_query", True) else config["n_head"]
 
 
 def as_stored(parameters, config):
-    """Renames, splits and transposes a checkpoint's parameters into Hugging Face's tensors."""
-    is_gpt2 = config["model_type"] == "gpt2"
+    """Renames, splits, reorders and transposes a checkpoint's parameters into Hugging Face's."""
+    family = config["model_type"]
+    start, block, names = {
+        "gpt2": ("transformer.", "h", _GPT2_NAMES),
+        "gpt_bigcode": ("transformer.", "h", _GPT2_NAMES),
+        "gpt_neox": ("gpt_neox.", "layers", _NEOX_NAMES),
+    }.get(family, ("model.", "layers", _LLAMA_NAMES))
     tensors = {}
     for name, values in parameters.items():
-        layer, place, role = re.fullmatch(r"(?:blocks\.(\d+)\.)?(\w+)\.?(\w*)", name).groups()
+        layer, expert, place, role = re.fullmatch(
+            r"(?:blocks\.(\d+)\.)?(?:experts\.(\d+)\.)?(\w+)\.?(\w*)", name
+        ).groups()
         if place == "head":
-            tensors["lm_head.weight"] = values
+            tensors["embed_out.weight" if family == "gpt_neox" else "lm_head.weight"] = values
             continue
-        prefix = "transformer." if is_gpt2 else "model."
-        if layer:
-            prefix += f"h.{layer}." if is_gpt2 else f"layers.{layer}."
-        modules = (_GPT2_NAMES if is_gpt2 else _LLAMA_NAMES)[place]
+        prefix = f"{start}{block}.{layer}." if layer else start
+        if expert:
+            prefix += f"block_sparse_moe.experts.{expert}."
+        modules = (_EXPERT_NAMES if expert else names)[place]
         shares = np.ones(len(modules), int)
         if len(modules) == 3:
             shares[0] = config["num_attention_heads"] // config["num_key_value_heads"]
         outputs = values[0] if role in ("gain", "bias") else values
+        if place == "qkv" and (heads := _interleaved_heads(config)) > 1:
+            outputs = outputs.reshape(3, heads, -1).swapaxes(0, 1).reshape(outputs.shape)
         pieces = np.split(outputs, shares.cumsum()[:-1] * len(outputs) // shares.sum())
         for module, piece in zip(modules, pieces, strict=True):
             stored_name = f"{prefix}{module}.{'bias' if role == 'bias' else 'weight'}"
-            tensors[stored_name] = piece.T if is_gpt2 and role == "weight" else piece
+            tensors[stored_name] = piece.T if family == "gpt2" and role == "weight" else piece
     return tensors
 
 

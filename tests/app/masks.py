@@ -1,7 +1,7 @@
 """Reads masks as a user would, and checks exports against them."""
 
 import numpy as np
-from harness import assert_identical, read_arrays, read_attributes, read_tensors
+from harness import assert_identical, read_arrays, read_attributes, read_config, read_tensors
 
 from reference import candidates
 
@@ -12,11 +12,12 @@ def as_output_by_input(name, values):
 
 
 def linear_weights(model):
-    """The matrices of the blocks, as [output, input]."""
+    """The matrices of the blocks but for routers, as [output, input]."""
+    is_gpt2 = read_config(model)["model_type"] == "gpt2"
     return {
-        name: as_output_by_input(name, values)
+        name: values.T if is_gpt2 else values
         for name, values in read_tensors(model).items()
-        if values.ndim == 2 and (".h." in name or ".layers." in name)
+        if values.ndim == 2 and (".h." in name or ".layers." in name) and ".gate." not in name
     }
 
 

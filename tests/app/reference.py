@@ -1,9 +1,10 @@
-"""GPT-2, Llama and Qwen2 in float64 numpy, read from a Hugging Face folder.
+"""The eight families in float64 numpy, read from a Hugging Face folder.
 
 It shares nothing with the binary; test_reference.py ties it to Transformers.
 """
 
 import itertools
+import math
 
 import numpy as np
 from harness import read_config, read_tensors
@@ -33,10 +34,27 @@ def split_heads(x, head_size):
     return x.reshape(len(x), -1, head_size).swapaxes(0, 1)
 
 
-def rotary_frequencies(config):
+def activate(x, name):
+    if name == "gelu":
+        return x / 2 * (1 + np.vectorize(math.erf)(x / np.sqrt(2)))
+    if name in ("gelu_new", "gelu_pytorch_tanh"):
+        return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    if name == "relu2":
+        return np.maximum(x, 0) ** 2
+    assert name == "silu"
+    return x / (1 + np.exp(-x))
+
+
+def split_interleaved(qkv, heads):
+    """Queries, keys and values, from outputs that hold all three of one head after another."""
+    return qkv.reshape(len(qkv), heads, 3, -1).transpose(2, 1, 0, 3)
+
+
+def rotary_frequencies(config, head_size):
     """The angle per position of each pair of channels, and the factor on sines and cosines."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta, size = rope.get("rope_theta") or config["rope_theta"], config["head_dim"]
+    theta = rope.get("rope_theta") or config.get("rotary_emb_base") or config["rope_theta"]
+    size = int(head_size * (rope.get("partial_rotary_factor") or config.get("rotary_pct", 1)))
     plain = theta ** (-np.arange(0, size, 2) / size)
     if rope.get("rope_type", "default") == "default":
         return plain, 1
@@ -50,6 +68,24 @@ def rotary_frequencies(config):
         bounds = [max(np.floor(fast), 0), min(np.ceil(slow), size - 1)]
         slowed, amplitude = np.interp(range(size // 2), bounds, [0, 1]), 1 + 0.1 * np.log(factor)
     return plain * (1 - slowed + slowed / factor), amplitude
+
+
+def rotate(heads, config):
+    frequencies, amplitude = rotary_frequencies(config, heads.shape[-1])
+    real, imaginary, rest = np.split(heads, [len(frequencies), 2 * len(frequencies)], axis=-1)
+    angles = np.outer(range(heads.shape[1]), frequencies)
+    turned = (real + 1j * imaginary) * amplitude * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag, rest], axis=-1)
+
+
+def window_of(config, layer):
+    if "layer_types" in config:
+        slides = config["layer_types"][layer] == "sliding_attention"
+    else:
+        slides = config.get("use_sliding_window", True) and layer >= config.get(
+            "max_window_layers", 0
+        )
+    return config.get("sliding_window") if slides else None
 
 
 class Model:
@@ -67,14 +103,20 @@ class Model:
         return Model(self.config, self.tensors | tensors)
 
     def logits(self, ids):
-        is_gpt2 = self.config["model_type"] == "gpt2"
-        states = self._gpt2(ids) if is_gpt2 else self._llama(ids)
-        embedding = "transformer.wte" if is_gpt2 else "model.embed_tokens"
-        head = embedding if self.config["tie_word_embeddings"] else "lm_head"
+        run, embedding, head = {
+            "gpt2": (self._gpt2, "transformer.wte", "lm_head"),
+            "gpt_bigcode": (self._gpt2, "transformer.wte", "lm_head"),
+            "gpt_neox": (self._neox, "gpt_neox.embed_in", "embed_out"),
+        }.get(self.config["model_type"], (self._llama, "model.embed_tokens", "lm_head"))
+        states = run(self.tensors[f"{embedding}.weight"][ids])
+        head = embedding if self.config["tie_word_embeddings"] else head
         return states @ self.tensors[f"{head}.weight"].T
 
     def linear_inputs(self, rows):
-        """What each linear layer of the blocks multiplies, over some rows of ids."""
+        """What each linear layer of the blocks multiplies, over some rows of ids.
+
+        An expert sees only the tokens that are routed to it.
+        """
         seen = []
         for ids in rows:
             self.logits(ids)
@@ -94,52 +136,76 @@ class Model:
         losses = self.token_losses(ids, seq_len)
         return losses.mean() if scored is None else losses[scored[1:]].mean()
 
-    def _gpt2(self, ids):
-        config, tensors = self.config, self.tensors
+    def _linear(self, x, name):
+        self._latest_inputs[f"{name}.weight"] = x
+        weight = self.tensors[f"{name}.weight"]
+        product = x @ (weight if self.config["model_type"] == "gpt2" else weight.T)
+        return product + self.tensors.get(f"{name}.bias", 0)
 
-        def norm(x, name):
-            x = x - x.mean(-1, keepdims=True)
-            x = x / np.sqrt(x.var(-1, keepdims=True) + config["layer_norm_epsilon"])
-            return x * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+    def _layer_norm(self, x, name):
+        epsilon = self.config.get("layer_norm_epsilon") or self.config["layer_norm_eps"]
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+        return x * self.tensors[f"{name}.weight"] + self.tensors[f"{name}.bias"]
 
-        def linear(x, name):
-            self._latest_inputs[f"{name}.weight"] = x
-            return x @ tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+    def _rms_norm(self, x, name):
+        mean_square = (x**2).mean(-1, keepdims=True)
+        return (
+            x / np.sqrt(mean_square + self.config["rms_norm_eps"]) * self.tensors[f"{name}.weight"]
+        )
 
-        head_size = config["n_embd"] // config["n_head"]
-        x = tensors["transformer.wte.weight"][ids] + tensors["transformer.wpe.weight"][: len(ids)]
+    def _gpt2(self, x):
+        config, linear, norm = self.config, self._linear, self._layer_norm
+        width, heads = config["n_embd"], config["n_head"]
+        x = x + self.tensors["transformer.wpe.weight"][: len(x)]
         for layer in range(config["n_layer"]):
             block = f"transformer.h.{layer}"
-            qkv = np.split(linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn"), 3, axis=-1)
-            scale = head_size**-0.5 / (
-                layer + 1 if config["scale_attn_by_inverse_layer_idx"] else 1
-            )
-            mixed = attend(*(split_heads(part, head_size) for part in qkv), scale)
-            x = x + linear(mixed, f"{block}.attn.c_proj")
+            qkv = linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn")
+            if config.get("multi_query", True):
+                parts = [qkv[:, :width], *np.split(qkv[:, width:], 2, axis=-1)]
+                qkv = [split_heads(part, width // heads) for part in parts]
+            else:
+                qkv = split_interleaved(qkv, heads)
+            scale = (width // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1
+            if config.get("scale_attn_by_inverse_layer_idx"):
+                scale /= layer + 1
+            x = x + linear(attend(*qkv, scale), f"{block}.attn.c_proj")
             h = linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")
-            h = h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
-            x = x + linear(h, f"{block}.mlp.c_proj")
+            x = x + linear(activate(h, config["activation_function"]), f"{block}.mlp.c_proj")
         return norm(x, "transformer.ln_f")
 
-    def _llama(self, ids):
-        config, tensors = self.config, self.tensors
-        frequencies, amplitude = rotary_frequencies(config)
-        turns = amplitude * np.exp(1j * np.outer(range(len(ids)), frequencies))
+    def _neox(self, x):
+        config, linear, norm = self.config, self._linear, self._layer_norm
+        for layer in range(config["num_hidden_layers"]):
+            block = f"gpt_neox.layers.{layer}"
+            qkv = linear(norm(x, f"{block}.input_layernorm"), f"{block}.attention.query_key_value")
+            q, k, v = split_interleaved(qkv, config["num_attention_heads"])
+            mixed = attend(rotate(q, config), rotate(k, config), v, q.shape[-1] ** -0.5)
+            y = x + linear(mixed, f"{block}.attention.dense")
+            h = norm(
+                x if config["use_parallel_residual"] else y, f"{block}.post_attention_layernorm"
+            )
+            h = activate(linear(h, f"{block}.mlp.dense_h_to_4h"), config["hidden_act"])
+            x = y + linear(h, f"{block}.mlp.dense_4h_to_h")
+        return norm(x, "gpt_neox.final_layer_norm")
 
-        def norm(x, name):
-            mean_square = (x**2).mean(-1, keepdims=True)
-            return x / np.sqrt(mean_square + config["rms_norm_eps"]) * tensors[f"{name}.weight"]
+    def _gated_mlp(self, x, module, names):
+        gate, up, down = (f"{module}.{name}" for name in names)
+        gates = activate(self._linear(x, gate), self.config["hidden_act"])
+        return self._linear(gates * self._linear(x, up), down)
 
-        def linear(x, name):
-            self._latest_inputs[f"{name}.weight"] = x
-            return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+    def _experts(self, x, module):
+        shares = softmax(x @ self.tensors[f"{module}.gate.weight"].T)
+        ranks = np.argsort(-shares, axis=-1, kind="stable").argsort(axis=-1)
+        chosen = ranks < self.config["num_experts_per_tok"]
+        shares = shares / shares.sum(-1, keepdims=True, where=chosen)
+        total = np.zeros_like(x)
+        for expert, tokens in enumerate(chosen.T):
+            output = self._gated_mlp(x[tokens], f"{module}.experts.{expert}", ["w1", "w3", "w2"])
+            total[tokens] += shares[tokens, expert, None] * output
+        return total
 
-        def rotate(heads):
-            real, imaginary = np.split(heads, 2, axis=-1)
-            turned = (real + 1j * imaginary) * turns
-            return np.concatenate([turned.real, turned.imag], axis=-1)
-
-        x = tensors["model.embed_tokens.weight"][ids]
+    def _llama(self, x):
+        config, linear, norm = self.config, self._linear, self._rms_norm
         for layer in range(config["num_hidden_layers"]):
             block = f"model.layers.{layer}"
             h = norm(x, f"{block}.input_layernorm")
@@ -147,11 +213,14 @@ class Model:
                 split_heads(linear(h, f"{block}.self_attn.{part}_proj"), config["head_dim"])
                 for part in "qkv"
             )
-            slides = "layer_types" in config and config["layer_types"][layer] == "sliding_attention"
-            window = config["sliding_window"] if slides else None
-            mixed = attend(rotate(q), rotate(k), v, config["head_dim"] ** -0.5, window)
+            if config["model_type"] == "qwen3":
+                q, k = norm(q, f"{block}.self_attn.q_norm"), norm(k, f"{block}.self_attn.k_norm")
+            q, k = rotate(q, config), rotate(k, config)
+            mixed = attend(q, k, v, config["head_dim"] ** -0.5, window_of(config, layer))
             x = x + linear(mixed, f"{block}.self_attn.o_proj")
             h = norm(x, f"{block}.post_attention_layernorm")
-            gate, up = linear(h, f"{block}.mlp.gate_proj"), linear(h, f"{block}.mlp.up_proj")
-            x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{block}.mlp.down_proj")
+            if config["model_type"] == "mixtral":
+                x = x + self._experts(h, f"{block}.block_sparse_moe")
+            else:
+                x = x + self._gated_mlp(h, f"{block}.mlp", ["gate_proj", "up_proj", "down_proj"])
         return norm(x, "model.norm")

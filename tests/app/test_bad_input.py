@@ -55,7 +55,7 @@ def unquoted_path(job):
 
 
 def rows_longer_than_the_positions(job):
-    job.set({"data.seq_len": 97})
+    job.set({"model.path": MODELS / "gpt2", "data.seq_len": 97})
     return job.place("data.seq_len"), "at most 96"
 
 
@@ -134,7 +134,7 @@ def broken_configuration(job):
 
 def unknown_model_type(job):
     use_model(job, "llama", model_type="mamba")
-    return "model/config.json", "mamba", "gpt2, llama, qwen2"
+    return "model/config.json", "mamba", "gpt2, gpt_bigcode, gpt_neox, llama"
 
 
 def unknown_rope_scaling(job):

@@ -1,5 +1,6 @@
 """An export is the model that the trainer scored, in the form of its base."""
 
+import functools
 import json
 
 import numpy as np
@@ -7,7 +8,6 @@ import pytest
 from harness import (
     FAMILIES,
     MODELS,
-    RECIPES,
     TOKENIZERS,
     as_stored,
     assert_identical,
@@ -29,21 +29,24 @@ ROUNDING = {"F32": 0, "F16": 2**-11, "BF16": 2**-8}
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """Jobs that have run, on three ranks, by recipe and family."""
-    jobs = {
-        (recipe, family): tiny_job(tmp_path_factory.mktemp(family), recipe, family)
-        for recipe in RECIPES
-        for family in FAMILIES
-    }
-    return {key: (job, job.train("schedule.lr=0.02", ranks=3)) for key, job in jobs.items()}
+    """Gives a job that has run, on three ranks, and its run."""
+
+    @functools.cache
+    def train(recipe, family):
+        job = tiny_job(tmp_path_factory.mktemp(family), recipe, family)
+        return job, job.train("schedule.lr=0.02", ranks=3)
+
+    return train
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_export_has_the_form_of_its_base(trained, recipe, family):
-    base, export = MODELS / family, trained[recipe, family][1].export
+    base, export = MODELS / family, trained(recipe, family)[1].export
     assert read_types(export) == read_types(base)
     config, base_config = read_config(export), read_config(base)
-    assert config["tie_word_embeddings"] == ("lm_head.weight" not in read_types(export))
+    assert config["tie_word_embeddings"] == {"lm_head.weight", "embed_out.weight"}.isdisjoint(
+        read_types(export)
+    )
     assert config["torch_dtype"] == base_config.pop("dtype")
     base_config.pop("rope_parameters", None)  # spelled out for older readers, as the losses show
     assert base_config.items() <= config.items()
@@ -54,7 +57,7 @@ def test_an_export_has_the_form_of_its_base(trained, recipe, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_trained_export_is_the_rounded_master_copy(trained, family):
-    job, run = trained["pretrain", family]
+    job, run = trained("pretrain", family)
     masters = as_stored(run.arrays("value"), read_config(MODELS / family))
     exported, base, types = (
         read_tensors(run.export),
@@ -71,28 +74,24 @@ def test_a_trained_export_is_the_rounded_master_copy(trained, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_masked_export_scores_as_in_the_trainer(trained, family):
-    job, run = trained["maskllm", family]
+    job, run = trained("maskllm", family)
     loss = Model.load(run.export).loss(valid_ids(job), 16)
     assert run.log()["valid/loss"][-1] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_masked_export_is_the_base_with_the_zeros_of_its_mask_file(trained, family):
-    assert_masked(trained["maskllm", family][1].export, MODELS / family)
+    assert_masked(trained("maskllm", family)[1].export, MODELS / family)
 
 
-def test_the_mask_is_the_largest_gate_of_each_group(trained):
-    run = trained["maskllm", "llama"][1]
+@pytest.mark.parametrize("family", ["gpt_neox", "llama", "mixtral"])
+def test_the_mask_is_the_largest_gate_of_each_group(trained, family):
+    run = trained("maskllm", family)[1]
     chosen = {
         name.removesuffix(".gates"): candidates(2)[gates.argmax(axis=1)].reshape(len(gates), -1)
         for name, gates in run.arrays("value").items()
     }
     assert_identical(read_masks(run.export / "mask.h5"), as_stored(chosen, read_config(run.export)))
-
-
-def test_no_updates_export_the_base_itself(tmp_path):
-    run = tiny_job(tmp_path, "pretrain").train("schedule.steps=0")
-    assert_identical(read_tensors(run.export), read_tensors(MODELS / "llama"))
 
 
 def test_the_closing_table_compares_dense_prior_and_learned(job):

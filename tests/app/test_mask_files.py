@@ -6,7 +6,6 @@ import h5py
 import numpy as np
 import pytest
 from harness import (
-    FAMILIES,
     MODELS,
     ROOT,
     STOPPED,
@@ -21,6 +20,8 @@ from safetensors.numpy import save_file
 from masks import as_output_by_input, assert_masked, exported_masks, linear_weights, read_masks
 
 FIRST = "transformer.h.0.attn.c_attn.weight"
+# One of each layout: transposed, interleaved by head, split, and with experts.
+FAMILIES = ["gpt2", "gpt_neox", "llama", "mixtral"]
 
 
 def packed(masks):

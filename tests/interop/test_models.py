@@ -1,7 +1,9 @@
 """Training and export against Transformers, autograd and torch.optim, through the real binary."""
 
+import collections
 import itertools
 import math
+import tempfile
 
 import numpy as np
 import pytest
@@ -13,13 +15,15 @@ from harness import (
     Job,
     as_stored,
     assert_agree,
+    copy_model,
     random_ids,
     read_config,
     read_tensors,
     write_ids,
 )
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.numpy import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 SEED, ROWS, LENGTH, STEPS, RATE = 5, 3, 70, 4, 0.003
 PATTERNS = torch.tensor(
@@ -29,10 +33,18 @@ PATTERNS = torch.tensor(
 
 def load(path, dtype=torch.float64):
     model, report = AutoModelForCausalLM.from_pretrained(
-        path, dtype=dtype, output_loading_info=True
+        path, dtype=dtype, experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     return model.eval()
+
+
+def as_saved(model, tensors):
+    """From the names of the parameters in memory to those of the published files."""
+    tensors = {name: value.detach().clone() for name, value in tensors.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        AutoModelForCausalLM.from_config(model.config).save_pretrained(folder, state_dict=tensors)
+        return load_file(f"{folder}/model.safetensors")
 
 
 def mean_loss(model, windows, weights=None, targets=None):
@@ -45,12 +57,12 @@ def cosine_rate(step):
     return RATE * (0.1 + 0.9 * (1 + math.cos(math.pi * (step - 1) / STEPS)) / 2)
 
 
-def whole_batch_job(folder, recipe, family):
+def whole_batch_job(folder, recipe, model):
     """Every row is the same, so that the order of rows plays no part."""
     row = random_ids(LENGTH, seed=3)
     ids = np.append(np.tile(row, ROWS), row[0])
     write_ids(folder / "ids.jsonl", ids)
-    settings = {"run.recipe": recipe, "run.seed": SEED, "model.path": MODELS / family}
+    settings = {"run.recipe": recipe, "run.seed": SEED, "model.path": model}
     settings |= {"data.files": "ids.jsonl", "data.valid_files": "ids.jsonl"}
     settings |= {"data.seq_len": LENGTH, "model.dropout": 0, "optimizer.eps": 1e-5}
     settings |= {"schedule.steps": STEPS, "schedule.global_batch": ROWS, "schedule.lr": RATE}
@@ -68,30 +80,90 @@ def take_step(optimizer, step, clip):
     return norm.item()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_pretraining_follows_torch(tmp_path, family):
-    job, window = whole_batch_job(tmp_path, "pretrain", family)
+def assert_pretraining_follows_torch(folder, base):
+    job, window = whole_batch_job(folder, "pretrain", base)
     run = job.train("optimizer.clip=0.5", ranks=2)
 
-    model = load(MODELS / family)
+    model, config = load(base), read_config(base)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == rank], "weight_decay": decay}
         for rank, decay in [(1, 0.0), (2, 0.1)]
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
-    losses, norms = [], []
+    history = collections.defaultdict(list)
     for step in range(1, STEPS + 1):
         loss = mean_loss(model, window)
+        history["loss"].append(loss.item())
+        if config.get("output_router_logits"):
+            router_loss = model(window[:, :-1]).aux_loss
+            history["router_loss"].append(router_loss.item())
+            loss = loss + config["router_aux_loss_coef"] * router_loss
         loss.backward()
-        losses.append(loss.item())
-        norms.append(take_step(optimizer, step, clip=0.5))
+        history["grad_norm"].append(take_step(optimizer, step, clip=0.5))
 
-    np.testing.assert_allclose(run.log()["train/loss"], losses, rtol=1e-5)
-    np.testing.assert_allclose(run.log()["train/grad_norm"], norms, rtol=1e-5)
-    weights = {name: value.detach().numpy() for name, value in model.named_parameters()}
-    assert_agree(as_stored(run.arrays("value"), read_config(MODELS / family)), weights, 1e-5)
-    exported = {name: value.numpy() for name, value in load(run.export).state_dict().items()}
-    assert_agree({name: exported[name] for name in weights}, weights, 2**-8)
+    for name, values in history.items():
+        np.testing.assert_allclose(run.log()[f"train/{name}"], values, rtol=1e-5)
+    weights = dict(model.named_parameters())
+    gradients = {name: optimizer.state[value]["exp_avg"] for name, value in weights.items()}
+    assert_agree(as_stored(run.arrays("mean"), config), as_saved(model, gradients))
+    assert_agree(as_stored(run.arrays("value"), config), as_saved(model, weights), 1e-5)
+    exported = dict(load(run.export).named_parameters())
+    assert_agree(as_saved(model, exported), as_saved(model, weights), 2**-8)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pretraining_follows_torch(tmp_path, family):
+    assert_pretraining_follows_torch(tmp_path, MODELS / family)
+
+
+VARIANTS = {
+    "bigcode with all heads": ("gpt_bigcode", {"multi_query": False}),
+    "bigcode unscaled": ("gpt_bigcode", {"scale_attn_weights": False}),
+    "neox sequential": ("gpt_neox", {"use_parallel_residual": False}),
+    "neox odd rotary": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "rope_parameters": None, "rotary_pct": 0.4},
+    ),
+    "relu2": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "relu2"}),
+    "gated relu2": ("mistral", {"hidden_act": "relu2"}),
+    "fused experts": ("mixtral", {}),
+    "router loss": ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.3}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_follow_torch(tmp_path, variant):
+    """Their files have the names that Transformers 5 uses in memory."""
+    family, fields = VARIANTS[variant]
+    base = copy_model(family, tmp_path / "base", **fields)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base), dtype=torch.float32)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    model.save_pretrained(base, save_original_format=False)
+    assert read_tensors(base).keys() == dict(model.named_parameters()).keys()
+    assert_pretraining_follows_torch(tmp_path, base)
+
+
+NEMOTRON = {"activation": "relu2", "parallel_residual": False, "rotary_fraction": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        *(pytest.param(family, {}, id=family) for family in FAMILIES),
+        pytest.param("gpt_neox", NEMOTRON, id="nemotron"),
+        pytest.param("qwen2", {"window": 9, "key_heads": 1, "head_size": 6}, id="qwen2 window"),
+    ],
+)
+def test_transformers_loads_a_model_from_sizes(tmp_path, family, keys):
+    job, window = whole_batch_job(tmp_path, "pretrain", None)
+    sizes = {"family": family, "vocabulary": 53, "width": 32, "layers": 2, "heads": 4}
+    job.set({f"model.{key}": value for key, value in (sizes | keys).items()})
+    run = job.train("model.initial_deviation=0.2")
+    loss = mean_loss(load(run.export), window).item()
+    assert run.log()["valid/loss"][-1] == pytest.approx(loss, rel=1e-5)
 
 
 def threefry(counter, key):
@@ -124,6 +196,7 @@ def parameter_numbers(family):
     """Each masked matrix's place among the parameters, which selects its random stream."""
     first, per_block, offsets = {
         "gpt2": (2, 12, [2, 4, 8, 10]),
+        "gpt_neox": (1, 12, [2, 4, 8, 10]),
         "llama": (1, 6, [1, 2, 4, 5]),
         "qwen2": (1, 7, [1, 3, 5, 6]),
     }[family]
@@ -156,10 +229,11 @@ def masked_weights(model, masks):
         ("llama", 3, 1, False, 0),
         ("qwen2", 1, 1, True, 0.5),
         ("gpt2", 1, 0, True, 0.3),
+        ("gpt_neox", 1, 1, False, 0),
     ],
 )
 def test_mask_learning_follows_torch(tmp_path, family, draws, noise, is_hard, distillation):
-    job, window = whole_batch_job(tmp_path, "maskllm", family)
+    job, window = whole_batch_job(tmp_path, "maskllm", MODELS / family)
     job.set({"maskllm.draws": draws, "maskllm.regulariser": 0.01, "optimizer.beta1": 0.9})
     job.set({"maskllm.noise": noise, "maskllm.hard": is_hard, "maskllm.distillation": distillation})
     start = job.train("run.stop_at=0", status=75).arrays("value")

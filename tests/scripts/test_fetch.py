@@ -101,6 +101,15 @@ def test_overrides_choose_the_tokenizer_and_skip_the_weights(fetch):
     }
 
 
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [("", {}), ("path='', tokenizer='lab/words'", {"models--lab--words": {"tokenizer.json"}})],
+)
+def test_a_model_from_sizes_needs_at_most_a_tokenizer(fetch, keys, expected):
+    result, cached = fetch("job.in", deck=f"&model width=256, heads=4, {keys} /")
+    assert (result.returncode, cached) == (0, expected)
+
+
 def test_a_local_model_needs_no_download(fetch, tmp_path):
     (tmp_path / "lab/base").mkdir(parents=True)
     result, cached = fetch("job.in", deck="&model path='lab/base' /")

@@ -12,27 +12,45 @@
 #include "llmtrain/io/safetensors.hpp"
 #include "llmtrain/model/config.hpp"
 #include "llmtrain/model/parameters.hpp"
+#include "llmtrain/model/sizes.hpp"
 #include "llmtrain/parallel/communicator.hpp"
 
 namespace llmtrain::model {
 
 /// The deck's &model group.
 struct ModelOptions {
-  std::string path;
+  std::string path;  ///< empty for a model from sizes
   std::string init = "pretrained";
   std::optional<std::string> tokenizer;
   std::optional<double> dropout;
+  Sizes sizes;
+  std::string config_from_sizes;  ///< no key: the config.json that complete() makes of them
 
   void declare(deck::Schema& schema);
+  /// Checks that there is either a path or sizes, and fills in the defaults that follow.
+  void complete(const deck::Schema& schema);
 };
 
 /// A tensor of a Hugging Face file, and the part of a parameter that it is.
 struct Piece {
   std::string name;
-  Range outputs;  ///< rows of a matrix; elements of a gain or bias
+  Range outputs;  ///< of the parameter: rows of a matrix; elements of a gain or bias
   bool transposed = false;
   std::vector<Index> shape;  ///< as stored
   DType type = DType::f32;   ///< as stored
+  /// The head size, where the tensor holds query, key and value of one head after another.
+  std::optional<Index> interleaving;
+
+  /// Outputs that are consecutive both in the parameter and in the tensor.
+  struct Run {
+    Range outputs;
+    Range stored;
+  };
+
+  /// Where the tensor keeps one of the parameter's outputs.
+  [[nodiscard]] Index stored_output(Index output) const;
+  /// Those of the parameter's `wanted` outputs that the tensor holds, in the parameter's order.
+  [[nodiscard]] std::vector<Run> runs(Range wanted) const;
 };
 
 /// Fills `values` with some rows of a parameter, all within this rank's share of them.
@@ -49,11 +67,17 @@ class Source {
   /// Finds the files and checks the name, shape and type of every tensor. Reads no weights.
   Source(const ModelOptions& options, const deck::Schema& schema, std::uint64_t seed);
 
+  /// For people: model.path, or "from sizes".
+  [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const std::vector<Piece>& pieces(ParameterId id) const { return pieces_[id]; }
+  /// Empty for a model from sizes.
   [[nodiscard]] const std::filesystem::path& config_file() const { return config_file_; }
-  /// A tokenizer.json, which need not exist unless text is to be read.
+  /// The JSON from which config() was read.
+  [[nodiscard]] const std::string& config_text() const { return config_text_; }
+  /// A tokenizer.json, which need not exist unless text is to be read. Empty for a model from
+  /// sizes without a tokenizer.
   [[nodiscard]] const std::filesystem::path& tokenizer_file() const { return tokenizer_file_; }
 
   /// Some rows of a parameter. No value depends on how the rows are cut.
@@ -65,17 +89,24 @@ class Source {
   [[nodiscard]] std::string fingerprint(const parallel::Communicator& ranks) const;
 
  private:
+  struct Location {
+    std::string tensor;  ///< as the files spell it
+    Index first = 0;     ///< the element at which the piece starts
+  };
+
   void match_tensors(const io::SafetensorsReader& weights);
   void draw(ParameterId id, Range rows, std::span<float> values) const;
 
   std::uint64_t seed_;
+  std::string name_;
   std::filesystem::path config_file_;
   std::filesystem::path tokenizer_file_;
   std::optional<io::SafetensorsReader> weights_;
+  std::string config_text_;
   Config config_;
   Parameters parameters_;
   std::vector<std::vector<Piece>> pieces_;
-  std::map<std::string, std::string> stored_names_;  ///< by piece, as the files spell them
+  std::map<std::string, Location> locations_;  ///< by piece
   mutable std::string fingerprint_;
 };
 

@@ -55,16 +55,17 @@ class Packing {
   Index digits_ = 0;
 };
 
-/// Calls visit(piece, its rows among `rows`, their part of `choices`).
+/// Calls visit(piece, rows of its tensor, their part of `choices`) for all of `rows`.
 template <class Choice, class Visit>
 void for_each_piece(const model::Source& base, model::ParameterId id, Range rows,
                     std::span<Choice> choices, const Visit& visit) {
   for (const model::Piece& piece : base.pieces(id)) {
-    const Range both = piece.outputs.intersect(rows);
-    if (both.empty()) continue;
-    const Index groups = std::ssize(choices) / rows.size();
-    visit(piece, both.shifted(-piece.outputs.begin),
-          choices.subspan((both.begin - rows.begin) * groups, both.size() * groups));
+    for (const model::Piece::Run& run : piece.runs(rows)) {
+      const Index groups = std::ssize(choices) / rows.size();
+      visit(
+          piece, run.stored,
+          choices.subspan((run.outputs.begin - rows.begin) * groups, run.outputs.size() * groups));
+    }
   }
 }
 

@@ -77,12 +77,13 @@ class Reader {
                   Choices& choices) const {
     const Index columns = base_.parameters()[id].columns;
     const Bits& bits = bits_.value();
+    const Index stored_row = piece.stored_output(row);
     std::vector<float> weights;
     std::array<float, kernels::Sparsity::most_slots> scores{};
     for (Index first = 0; first < columns; first += sparsity_.m()) {
       int kept = 0;
       for (int slot = 0; slot < sparsity_.m(); ++slot) {
-        scores.at(slot) = bits.get(row - piece.outputs.begin, first + slot) ? 1 : 0;
+        scores.at(slot) = bits.get(stored_row, first + slot) ? 1 : 0;
         kept += static_cast<int>(scores.at(slot));
       }
       // The authors' tool sets the bits of the weights that are not zero in an fp16 export, and so
@@ -102,8 +103,8 @@ class Reader {
             "{}: the mask of {} keeps {} of the {} inputs from {} on in row {}, so it is not "
             "{}:{}; "
             "set maskllm.n and maskllm.m to its pattern",
-            path_.string(), piece.name, kept, sparsity_.m(), first, row - piece.outputs.begin,
-            sparsity_.n(), sparsity_.m());
+            path_.string(), piece.name, kept, sparsity_.m(), first, stored_row, sparsity_.n(),
+            sparsity_.m());
       }
       choices.push_back(choose_(scores.data()));
     }
@@ -133,10 +134,11 @@ void write_mask_npz(const std::filesystem::path& path, const model::Source& base
     const Choices all = choices(id, piece.outputs);
     Bits bits(piece, columns);
     auto choice = all.begin();
-    for (Index row = 0; row < piece.outputs.size(); ++row) {
+    for (Index row = piece.outputs.begin; row < piece.outputs.end; ++row) {
+      const Index stored_row = piece.stored_output(row);
       for (Index first = 0; first < columns; first += sparsity.m(), ++choice) {
         for (int slot = 0; slot < sparsity.m(); ++slot)
-          bits.set(row, first + slot, sparsity.keeps(*choice, slot));
+          bits.set(stored_row, first + slot, sparsity.keeps(*choice, slot));
       }
     }
     return std::move(bits.bytes());

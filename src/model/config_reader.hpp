@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "llmtrain/model/config.hpp"
+#include "model/config_file.hpp"
+
+namespace llmtrain::model {
+
+/// The activations that a config.json may name.
+std::vector<std::string> activation_names();
+
+Config read_config(const ConfigFile& file);
+
+}  // namespace llmtrain::model
