@@ -61,6 +61,8 @@ void write_checkpoint(const std::filesystem::path& file, const Identity& identit
                         {"milestones", position.milestones},
                         {"settings", identity.settings},
                         {"fingerprints", identity.fingerprints},
+                        {"given", identity.given},
+                        {"updates", identity.updates},
                         {"series", nlohmann::json::array()}};
   for (const auto& [name, values] : position.log.series) {
     header["series"].push_back(name);
@@ -124,6 +126,8 @@ void CheckpointReader::read_header() {
   header.at("milestones").get_to(position_.milestones);
   header.at("settings").get_to(identity_.settings);
   header.at("fingerprints").get_to(identity_.fingerprints);
+  header.at("given").get_to(identity_.given);
+  header.at("updates").get_to(identity_.updates);
   for (const std::string name : header.at("series")) {
     position_.log.series[name] = file.read_all<double>("log/" + name);
     verify("log/" + name, hash_series(position_.log.series[name]));

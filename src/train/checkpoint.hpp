@@ -17,6 +17,8 @@ namespace llmtrain::train {
 struct Identity {
   std::map<std::string, std::string> settings;
   std::map<std::string, std::string> fingerprints;  ///< of the content behind keys that name files
+  std::set<std::string> given;  ///< the keys that were not left to their defaults
+  Index updates = 0;            ///< the run's length, which may follow from the data
 };
 
 /// All of a run that is not an array. Random numbers and the order of rows need no more.

@@ -59,12 +59,12 @@ Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes) {
   if (!settings_.run.dir)
     settings_.run.dir = "runs" / std::filesystem::path(deck.file_name()).stem();
   if (folder().empty()) schema_.refuse("run.dir", "name a folder");
-  settings_.schedule.complete(schema_);
   settings_.data.validate(schema_);
   check_restart_keys();
   base_ = std::make_unique<model::Source>(settings_.model, schema_, seed());
   fit_rows_to_model();
   recipe_->complete(settings_, *base_, schema_);
+  settings_.schedule.complete(schema_);  // last, since min_lr follows a rate that the recipe chose
 }
 
 void Job::adopt(const std::map<std::string, std::string>& saved_settings) {

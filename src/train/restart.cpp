@@ -5,6 +5,8 @@
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"
 #include "llmtrain/io/files.hpp"
+#include "train/continued_schedule.hpp"
+#include "train/derived_keys.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -12,6 +14,7 @@ namespace {
 struct Change {
   std::string key;
   std::string description;
+  std::string follows;  ///< the changed key that explains this one
 };
 
 std::vector<Change> changes_since(const Job& job, const Identity& now, const Identity& then) {
@@ -35,8 +38,8 @@ std::vector<Change> changes_since(const Job& job, const Identity& now, const Ide
   return changes;
 }
 
-bool is_allowed(const Job& job, const Change& change) {
-  return std::ranges::count(job.settings().run.allow_change, change.key) > 0;
+bool is_allowed(const Job& job, const std::string& key) {
+  return std::ranges::count(job.settings().run.allow_change, key) > 0;
 }
 
 void refuse_any(const Job& job, const std::vector<Change>& changes,
@@ -50,20 +53,64 @@ void refuse_any(const Job& job, const std::vector<Change>& changes,
   }
   const bool other_recipe = changes.front().key == "run.recipe";
   if (other_recipe) descriptions.resize(1);
-  refuse("{}: {} in {}; undo the change or use a new run.dir{}",
-         job.schema().place(changes.front().key), fmt::join(descriptions, "; "),
-         checkpoint.path().string(),
+  const bool is_own = !job.settings().run.from || contains(job.folder(), checkpoint.path());
+  refuse("{}: {} in {}; undo the change or {}{}", job.schema().place(changes.front().key),
+         fmt::join(descriptions, "; "), checkpoint.path().string(),
+         is_own ? "use a new run.dir" : "remove run.from",
          other_recipe
              ? ""
              : fmt::format(", or accept it with run.allow_change={}", fmt::join(keys, ",")));
 }
 
+/// Refuses the changes that are neither allowed nor a default that follows another change.
+std::vector<Change> accepted_changes(const Job& job, const Identity& now,
+                                     const CheckpointReader& checkpoint) {
+  const Identity& then = checkpoint.identity();
+  std::vector<Change> changes = changes_since(job, now, then);
+  std::erase_if(changes, [&](const Change& change) {
+    return job.settings().run.keep_schedule && ScheduleOptions::is_curve_key(change.key);
+  });
+  const auto may_have_changed = [&](const std::string& key) {
+    const bool is_unread = then.fingerprints.contains(key) && !now.fingerprints.contains(key);
+    return std::ranges::count(changes, key, &Change::key) > 0 ||
+           (is_unread && is_allowed(job, key));
+  };
+  std::vector<Change> refused;
+  for (Change& change : changes) {
+    if (is_allowed(job, change.key)) continue;
+    const std::vector<std::string> sources = sources_of_default(change.key);
+    const auto source = std::ranges::find_if(sources, may_have_changed);
+    if (source == sources.end() || now.given.contains(change.key) ||
+        then.given.contains(change.key)) {
+      refused.push_back(change);
+    } else {
+      change.follows = *source;  // which is refused in its turn, unless it is accepted
+    }
+  }
+  refuse_any(job, refused, checkpoint);
+  return changes;
+}
+
+void check_length(const Job& job, Index updates, const CheckpointReader& checkpoint) {
+  if (checkpoint.position().step <= updates) return;
+  job.schema().refuse(
+      job.settings().schedule.steps ? "schedule.steps" : "schedule.epochs",
+      fmt::format("the run has already taken {} updates", checkpoint.position().step));
+}
+
+Identity identify_deck(const Job& job) {
+  Identity identity;
+  for (const deck::Setting& setting : job.schema().settings()) {
+    identity.settings[setting.name] = setting.value;
+    if (job.schema().given(setting.name)) identity.given.insert(setting.name);
+  }
+  return identity;
+}
+
 }  // namespace
 
 Identity identify(const Job& job, const data::Corpus* corpus, const parallel::Communicator& ranks) {
-  Identity identity;
-  for (const deck::Setting& setting : job.schema().settings())
-    identity.settings[setting.name] = setting.value;
+  Identity identity = identify_deck(job);
   identity.fingerprints["model.path"] = job.base().fingerprint(ranks);
   if (corpus == nullptr) return identity;
   const std::filesystem::path& tokenizer = job.base().tokenizer_file();
@@ -76,15 +123,21 @@ Identity identify(const Job& job, const data::Corpus* corpus, const parallel::Co
   return identity;
 }
 
-bool check_continuation(const Job& job, const Identity& now, const CheckpointReader& checkpoint) {
-  std::vector<Change> changes = changes_since(job, now, checkpoint.identity());
+bool check_continuation(Job& job, Identity& now, const CheckpointReader& checkpoint) {
+  const std::vector<Change> changes = accepted_changes(job, now, checkpoint);
+  check_length(job, now.updates, checkpoint);
+  if (job.settings().run.keep_schedule) keep_saved_schedule(job, now, checkpoint);
   for (const Change& change : changes) {
-    if (is_allowed(job, change)) say("allowed change: {}", change.description);
+    say("allowed change: {}{}", change.description,
+        change.follows.empty() ? "" : ", since its default follows " + change.follows);
   }
-  const auto allowed =
-      std::erase_if(changes, [&](const Change& change) { return is_allowed(job, change); });
-  refuse_any(job, changes, checkpoint);
-  return allowed > 0;
+  print_continued_schedule(job, now, checkpoint);
+  return !changes.empty();
+}
+
+void check_deck(const Job& job, const CheckpointReader& checkpoint) {
+  accepted_changes(job, identify_deck(job), checkpoint);
+  if (const auto steps = job.settings().schedule.steps) check_length(job, *steps, checkpoint);
 }
 
 void check_same_model(const Job& job, const Identity& now, const CheckpointReader& checkpoint) {
@@ -93,7 +146,7 @@ void check_same_model(const Job& job, const Identity& now, const CheckpointReade
     const bool drew_weights = change.key == "run.seed" && job.settings().model.init == "random";
     const bool matters = drew_weights || change.key == "run.recipe" || change.key == "model.path" ||
                          change.key == "model.init";
-    return !matters || is_allowed(job, change);
+    return !matters || is_allowed(job, change.key);
   });
   refuse_any(job, changes, checkpoint);
 }

@@ -12,8 +12,12 @@ namespace llmtrain::train {
 Identity identify(const Job& job, const data::Corpus* corpus, const parallel::Communicator& ranks);
 
 /// Refuses to continue a run under another deck, model or corpus, except where run.allow_change
-/// says so. Those changes are announced; returns whether there are any.
-bool check_continuation(const Job& job, const Identity& now, const CheckpointReader& checkpoint);
+/// says so or a default follows such a change. Those are announced; returns whether there are any.
+/// With run.keep_schedule, the job and `now` take the checkpoint's curve.
+bool check_continuation(Job& job, Identity& now, const CheckpointReader& checkpoint);
+
+/// The part of that check which needs neither the model's content nor the data. Prints nothing.
+void check_deck(const Job& job, const CheckpointReader& checkpoint);
 
 /// Refuses a checkpoint that holds state for another recipe or model.
 void check_same_model(const Job& job, const Identity& now, const CheckpointReader& checkpoint);

@@ -34,12 +34,6 @@ std::string describe_this_job() {
                      parallel::host_name());
 }
 
-bool contains(const fs::path& folder, const fs::path& path) {
-  std::error_code unreadable;
-  const fs::path way = fs::relative(fs::absolute(path), folder, unreadable);
-  return !way.empty() && *way.begin() != "..";
-}
-
 /// `wanted`, or the first of wanted.2, wanted.3, ... that does not exist.
 fs::path unused_name(const fs::path& wanted) {
   fs::path name = wanted;
@@ -49,8 +43,17 @@ fs::path unused_name(const fs::path& wanted) {
 
 }  // namespace
 
+bool contains(const fs::path& folder, const fs::path& path) {
+  std::error_code unreadable;
+  const fs::path way = fs::relative(fs::absolute(path), fs::absolute(folder), unreadable);
+  return !way.empty() && *way.begin() != "..";
+}
+
 RunFolder::RunFolder(const Job& job, parallel::Communicator ranks)
-    : job_(job), ranks_(std::move(ranks)), path_(job.folder()) {}
+    : RunFolder(job, std::move(ranks), job.folder()) {}
+
+RunFolder::RunFolder(const Job& job, parallel::Communicator ranks, fs::path path)
+    : job_(job), ranks_(std::move(ranks)), path_(std::move(path)) {}
 
 RunFolder::~RunFolder() {
   if (lock_descriptor_ < 0) return;

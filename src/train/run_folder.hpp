@@ -10,11 +10,16 @@
 
 namespace llmtrain::train {
 
+/// Whether `path` is `folder` or lies below it, once links are followed. Neither need exist.
+bool contains(const std::filesystem::path& folder, const std::filesystem::path& path);
+
 /// The files of a run. The root rank alone touches the folder's entries, so all members but
 /// the two that give paths are collective.
 class RunFolder {
  public:
   RunFolder(const Job& job, parallel::Communicator ranks);
+  /// Of another run, to find its checkpoints.
+  RunFolder(const Job& job, parallel::Communicator ranks, std::filesystem::path path);
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
   ~RunFolder();

@@ -16,6 +16,18 @@ struct LoadedState {
   Index step = 0;
 };
 
+/// checkpoint.step, unless it is there to say where this run branched off.
+std::optional<Index> wanted_step(const Job& job, const RunFolder& folder,
+                                 const parallel::Communicator& ranks) {
+  const std::optional<Index> step = job.settings().checkpoint.step;
+  if (!step || !job.settings().run.from) return step;
+  bool is_origin = false;
+  use_newest_checkpoint(folder, ranks, [&](const CheckpointReader& newest) {
+    is_origin = newest.identity().settings.at("checkpoint.step") == std::to_string(*step);
+  });
+  return is_origin ? std::nullopt : step;
+}
+
 /// Loads checkpoint.step, or the newest checkpoint.
 void load_state(Job& job, const Machine& machine, const RunFolder& folder, LoadedState& state) {
   const parallel::Communicator& world = machine.grid.world;
@@ -32,7 +44,7 @@ void load_state(Job& job, const Machine& machine, const RunFolder& folder, Loade
     state.step = checkpoint.position().step;
     say("using {}, after update {}", checkpoint.path().string(), state.step);
   };
-  const auto wanted = job.settings().checkpoint.step;
+  const auto wanted = wanted_step(job, folder, world);
   if (!wanted) return static_cast<void>(use_newest_checkpoint(folder, world, load));
   const std::vector<Index> steps = folder.checkpoint_steps();
   if (std::ranges::count(steps, *wanted) == 0) {

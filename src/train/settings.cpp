@@ -34,12 +34,32 @@ void RunOptions::declare(deck::Schema& schema) {
       .above(0)
       .restart_may_change()
       .help("Stop with a checkpoint before this launch has run so long.");
+  schema.key("run.from", from)
+      .restart_may_change()
+      .help(
+          "Another run's folder, or one checkpoint, from which a new run.dir continues. It is only "
+          "read.");
   schema.key("run.allow_change", allow_change)
       .restart_may_change()
       .help(
           "Keys that may differ from the checkpoint's, such as 'schedule.steps' to extend a run.");
+  schema.key("run.keep_schedule", keep_schedule)
+      .restart_may_change()
+      .help("Continue with the checkpoint's learning-rate curve, whatever the deck says of it.");
   schema.key("run.benchmark", benchmark)
       .help("Only train and time: no run folder, validation or export.");
+}
+
+void RunOptions::validate(const deck::Schema& schema) const {
+  if (benchmark && (from || keep_schedule))
+    schema.refuse(from ? "run.from" : "run.keep_schedule",
+                  "a benchmark reads no checkpoint; remove it");
+  for (const std::string& key : allow_change) {
+    if (!keep_schedule || !ScheduleOptions::is_curve_key(key)) continue;
+    schema.refuse(
+        "run.keep_schedule",
+        fmt::format("run.allow_change asks for the deck's {} instead; keep one of them", key));
+  }
 }
 
 void OptimizerOptions::declare(deck::Schema& schema) {
@@ -111,7 +131,7 @@ void CheckpointOptions::declare(deck::Schema& schema) {
       .at_least(0)
       .restart_may_change()
       .derived_default("the newest")
-      .help("The checkpoint that eval and export use.");
+      .help("The checkpoint that eval and export use, or the one that run.from starts from.");
 }
 
 void ValidationOptions::declare(deck::Schema& schema) {

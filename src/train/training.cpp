@@ -1,5 +1,6 @@
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/train/commands.hpp"
+#include "train/origin.hpp"
 #include "train/report.hpp"
 #include "train/requests.hpp"
 #include "train/restart.hpp"
@@ -43,16 +44,17 @@ class Training {
   ExitStatus run(const std::string& eval_command) {
     // Bad input must be found before a new folder is made, and a busy one before any long work.
     folder_.claim(/*create=*/false);
-    if (folder_.checkpoint_steps().empty()) check_start();
+    const bool has_origin = check_origin(job_, folder_, world_);
+    if (!has_origin && folder_.checkpoint_steps().empty()) check_start();
     open_data();
     identity_ = identify(job_, &data_->corpus, world_);
+    identity_.updates = updates_;
+    Start start = Start::anew;
+    if (has_origin) use_origin(job_, world_, [&](const auto& origin) { start = branch(origin); });
     folder_.claim(/*create=*/true);
-    bool restarted = false;
-    use_newest_checkpoint(folder_, world_, [&](const CheckpointReader& checkpoint) {
-      restarted = restart(checkpoint);
-    });
-    if (!restarted) {
-      folder_.name_holder();
+    use_newest_checkpoint(folder_, world_, [&](const auto& own) { start = restart(own); });
+    if (start != Start::restarted) folder_.name_holder();
+    if (start == Start::anew) {
       allocate();
       initialise();
     }
@@ -61,10 +63,15 @@ class Training {
       return ExitStatus::finished;
     }
     folder_.begin(position_.step);
-    if (!restarted) folder_.retire_export();  // it must not pass for the result of this start
+    // An export must not pass for the result of this start.
+    if (start != Start::restarted) folder_.retire_export();
+    if (start == Start::branched) {
+      copy_start_files(job_, folder_, world_);
+      save();  // at once, since the other run may move on or go
+    }
     write_log();
 
-    const std::string stopped_by = train(restarted);
+    const std::string stopped_by = train(start != Start::anew);
     if (!stopped_by.empty()) {
       say("stopped after update {} of {} by {}; the same command continues", position_.step,
           updates_, stopped_by);
@@ -79,9 +86,12 @@ class Training {
   }
 
  private:
+  enum class Start { anew, restarted, branched };
+
   void open_data() {
     data_ = std::make_unique<RunData>(job_, data::Need::everything, world_);
     updates_ = settings_.schedule.updates(data_->train->rows_per_pass());
+    settings_.schedule.check_phases(updates_, job_.schema());
     data_->print_use(job_, updates_);
   }
 
@@ -106,25 +116,41 @@ class Training {
     engine_->optimizer.clear_moments();
   }
 
-  /// Returns false if the run should begin anew. Allocates nothing if it is finished.
-  bool restart(const CheckpointReader& checkpoint) {
+  /// Returns false if the run should begin anew.
+  bool take_position(const CheckpointReader& checkpoint) {
     deck_has_changed_ = check_continuation(job_, identity_, checkpoint);
     if (deck_has_changed_ && checkpoint.position().step == 0) {
       // Nothing has been learnt, and the saved start is that of another deck.
       check_start();
+      position_ = {};
       return false;
     }
     position_ = checkpoint.position();
-    if (position_.step > updates_) {
-      job_.schema().refuse(settings_.schedule.steps ? "schedule.steps" : "schedule.epochs",
-                           fmt::format("the run has already taken {} updates", position_.step));
-    }
-    if (!engine_ && position_.step == updates_ && folder_.exported_step() == updates_) return true;
-    folder_.name_holder();
+    return true;
+  }
+
+  void load(const CheckpointReader& checkpoint, std::string_view doing) {
     allocate();
     checkpoint.read(engine_->optimizer.state(), *engine_->device);
-    say("restarting after update {} from {}", position_.step, checkpoint.path().string());
-    return true;
+    say("{} after update {} from {}", doing, position_.step, checkpoint.path().string());
+  }
+
+  /// Allocates nothing if the run is finished.
+  Start restart(const CheckpointReader& checkpoint) {
+    if (!take_position(checkpoint)) return Start::anew;
+    if (engine_ || position_.step < updates_ || folder_.exported_step() != updates_) {
+      folder_.name_holder();
+      load(checkpoint, "restarting");
+    }
+    return Start::restarted;
+  }
+
+  Start branch(const CheckpointReader& origin) {
+    if (!take_position(origin)) return Start::anew;
+    position_.milestones.clear();
+    if (position_.step == updates_) position_.milestones.insert(updates_);
+    load(origin, "branching");
+    return Start::branched;
   }
 
   /// Returns why it stopped early, or nothing at the end of the run.
@@ -139,12 +165,15 @@ class Training {
         return !is_saved && step > 0 && is_multiple(step, interval);
       };
       if (last || due(settings_.validation.every)) validate(last);
-      if (last || due(checkpoints.keep_every)) position_.milestones.insert(step);
+      // A longer run should branch where the cool-down starts.
+      const bool is_milestone = last || due(checkpoints.keep_every) ||
+                                step == settings_.schedule.cooldown_start(updates_);
+      if (is_milestone) position_.milestones.insert(step);
 
       Requests requests = watch.poll(stepper_->seconds_per_update());
       if (!is_saved && settings_.run.stop_at == step && requests.stop.empty())
         requests = {true, "run.stop_at"};
-      if (requests.save || last || due(checkpoints.every) || due(checkpoints.keep_every)) {
+      if (requests.save || is_milestone || due(checkpoints.every)) {
         const Stopwatch clock;
         // A run that is cut short at its checkpoint must record its new length.
         if (!is_saved || (last && deck_has_changed_)) save();
@@ -211,7 +240,7 @@ class Training {
   }
 
   Stopwatch launch_;
-  const Job& job_;
+  Job& job_;
   const Settings& settings_;
   const parallel::Communicator& world_;
   Machine machine_;
@@ -232,10 +261,11 @@ class Training {
 
 ExitStatus run_training(Job& job, const parallel::Communicator& world,
                         const std::string& eval_command) {
-  if (job.settings().checkpoint.step) {
-    job.schema().refuse(
-        "checkpoint.step",
-        "it applies to eval and export; training continues from the newest checkpoint");
+  job.settings().run.validate(job.schema());
+  if (job.settings().checkpoint.step && !job.settings().run.from) {
+    job.schema().refuse("checkpoint.step",
+                        "it applies to eval and export, and to run.from; training continues from "
+                        "the newest checkpoint");
   }
   Training training(job, world);
   if (!job.settings().run.benchmark) return training.run(eval_command);

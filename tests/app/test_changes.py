@@ -13,12 +13,15 @@ from harness import (
     copy_model,
     describe_model,
     random_ids,
+    read_arrays,
     read_tensors,
     snapshot,
     tiny_job,
     write_ids,
 )
 from safetensors.numpy import save_file
+
+from test_large_numbers import set_counters
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,36 @@ def test_a_changed_key_is_refused_until_it_is_allowed(halfway, key, value, both_
     assert run.printed_steps()[0] == 4
 
 
+def test_a_default_follows_an_allowed_change(halfway):
+    halfway.set({"schedule.lr": 0.004})
+    assert "min_lr" not in halfway.refused(naming=["run.allow_change=schedule.lr"]).stderr
+    run = halfway.train("run.allow_change=schedule.lr")
+    assert "min_lr is now 0.0004, but was 0.0002, since its default follows" in run.stdout
+    assert run.log()["train/lr"][3] == pytest.approx(0.0022)
+
+
+def test_defaults_follow_one_another(halfway):
+    run = halfway.train("maskllm.prior=none", "run.allow_change=maskllm.prior")
+    for key in ("graded", "calibration_order", "noise", "hard"):
+        assert f"allowed change: maskllm.{key} is now" in run.stdout
+
+
+def test_a_key_that_either_launch_gave_does_not_follow(halfway):
+    changes = ["schedule.lr=0.004", "run.allow_change=schedule.lr"]
+    halfway.refused(*changes, "schedule.min_lr=0.0004", naming=["schedule.lr,schedule.min_lr"])
+    halfway.train("schedule.min_lr=0.0002", "run.stop_at=4", status=STOPPED)
+    halfway.refused(*changes, naming=["schedule.lr,schedule.min_lr"])
+
+
+def test_a_default_that_no_change_explains_is_refused(halfway):
+    """As if another release had derived it differently."""
+    checkpoint = halfway.folder / "runs/job/checkpoints/step-000003.h5"
+    settings = json.loads(read_arrays(checkpoint)["header"].tobytes())["settings"]
+    set_counters(checkpoint, step=3, settings=settings | {"optimizer.eps": "0.5"})
+    changes = ["schedule.lr=0.004", "run.allow_change=schedule.lr"]
+    halfway.refused(*changes, naming=["optimizer.eps is now", "but was 0.5"])
+
+
 def test_allowing_one_change_allows_no_other(halfway):
     changes = ["run.allow_change=run.seed", "run.seed=5", "optimizer.clip=2"]
     halfway.refused(*changes, ranks=2, naming=["run.allow_change=run.seed,optimizer.clip"])
@@ -68,7 +101,7 @@ def test_a_run_keeps_its_recipe(halfway, command):
 
 
 def test_an_allowed_change_cannot_reshape_the_state(halfway):
-    run = halfway.train("maskllm.n=1", "run.allow_change=maskllm.n,optimizer.eps", status=2)
+    run = halfway.train("maskllm.n=1", "run.allow_change=maskllm.n", status=2)
     assert "another model or pattern" in run.stderr
     assert run.saved_steps() == [3]
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "llmtrain/deck/schema.hpp"
 
@@ -15,7 +17,18 @@ struct ScheduleOptions {
   double lr = 1e-4;
   std::optional<double> min_lr;
   Index warmup_steps = 0;
+  std::optional<double> warmup_fraction;
   std::string decay = "cosine";
+  std::optional<Index> cooldown_steps;
+  std::optional<Index> decay_steps;
+  double plateau_fraction = 0;
+
+  /// The keys that, with the run's length, decide every rate.
+  static constexpr std::array curve_keys{"schedule.lr",           "schedule.min_lr",
+                                         "schedule.warmup_steps", "schedule.warmup_fraction",
+                                         "schedule.decay",        "schedule.cooldown_steps",
+                                         "schedule.decay_steps",  "schedule.plateau_fraction"};
+  [[nodiscard]] static bool is_curve_key(std::string_view key);
 
   void declare(deck::Schema& schema);
 
@@ -24,8 +37,33 @@ struct ScheduleOptions {
 
   [[nodiscard]] Index updates(Index rows_per_pass) const;
 
+  /// Refuses phases that do not fit. complete() does so unless the length is in epochs.
+  void check_phases(Index updates, const deck::Schema& schema) const;
+
+  /// Gives a run of any length the rates of one of `updates`. False if this style cannot.
+  [[nodiscard]] bool pin_curve(Index updates);
+
   /// The rate of update `step`, counted from 1, in a run of `updates`.
   [[nodiscard]] double rate(Index step, Index updates) const;
+
+  /// The last update before the cool-down, where there is one.
+  [[nodiscard]] std::optional<Index> cooldown_start(Index updates) const;
+
+  /// "learning rate: first ..., peak ..., last ...", for a run of at least one update.
+  [[nodiscard]] std::string describe_rates(Index updates) const;
+
+  /// The style and its values, with the phases' lengths worked out.
+  [[nodiscard]] std::string describe_curve(Index updates) const;
+
+ private:
+  [[nodiscard]] bool is_annealing() const { return decay.starts_with("annealing_"); }
+  [[nodiscard]] bool is_constant() const { return decay.ends_with("constant"); }
+  [[nodiscard]] bool uses_decay_steps() const;
+  [[nodiscard]] double horizon(Index updates) const;
+  [[nodiscard]] double warmup(Index updates) const;
+  [[nodiscard]] double plateau_end(Index updates) const;
+  [[nodiscard]] Index cooldown(Index updates) const;
+  [[nodiscard]] double annealing_rate(Index step, Index updates) const;
 };
 
 }  // namespace llmtrain::train

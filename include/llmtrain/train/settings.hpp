@@ -20,11 +20,14 @@ struct RunOptions {
   std::string precision = "auto";
   std::optional<Index> stop_at;
   std::optional<double> max_hours;
+  std::optional<std::string> from;
   std::vector<std::string> allow_change;
+  bool keep_schedule = false;
   bool deterministic = false;
   bool benchmark = false;
 
   void declare(deck::Schema& schema);
+  void validate(const deck::Schema& schema) const;
 };
 
 struct OptimizerOptions {

@@ -4,6 +4,7 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/model/export.hpp"
 #include "llmtrain/train/master_weights.hpp"
+#include "recipes/pretrain/default_schedule.hpp"
 #include "recipes/pretrain/sparse_base.hpp"
 
 namespace llmtrain::recipes::pretrain {
@@ -63,6 +64,11 @@ class Definition final : public train::RecipeDefinition {
   void declare(deck::Schema& schema) override {
     schema.key("pretrain.keep_sparsity", options_.keep_sparsity)
         .help("Where a linear layer of the base model is N:M sparse, keep its zeros.");
+  }
+
+  void complete(train::Settings& settings, const model::Source& base,
+                const deck::Schema& schema) override {
+    choose_default_schedule(settings, base.config(), schema);
   }
 
   [[nodiscard]] train::Objective objective() const override { return {model::any_parameter}; }

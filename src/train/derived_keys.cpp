@@ -1,0 +1,24 @@
+#include "train/derived_keys.hpp"
+
+#include <map>
+
+namespace llmtrain::train {
+
+std::vector<std::string> sources_of_default(const std::string& key) {
+  // There must be no cycle, or two changes would explain each other.
+  static const std::map<std::string, std::vector<std::string>> sources{
+      {"data.seq_len", {"model.path"}},
+      {"schedule.steps", {"schedule.epochs"}},
+      {"schedule.global_batch", {"model.path", "data.seq_len", "maskllm.exclude", "maskllm.draws"}},
+      {"schedule.lr", {"model.path", "model.init"}},
+      {"schedule.min_lr", {"schedule.lr", "schedule.decay"}},
+      {"schedule.warmup_fraction", {"model.init", "schedule.warmup_steps"}},
+      {"optimizer.eps", {"model.path", "maskllm.n", "maskllm.m", "maskllm.exclude"}},
+      {"maskllm.graded", {"maskllm.prior"}},
+      {"maskllm.calibration_order", {"maskllm.prior"}},
+      {"maskllm.noise", {"maskllm.prior", "maskllm.draws"}},
+      {"maskllm.hard", {"maskllm.noise"}}};
+  return sources.contains(key) ? sources.at(key) : std::vector<std::string>{};
+}
+
+}  // namespace llmtrain::train
