@@ -16,7 +16,9 @@ constexpr const char* usage =
   llmtrain DECK            prepare the data, start or restart, train, validate and export
   llmtrain check DECK      validate and plan; write nothing
       --ranks N              for so many ranks
+      --ranks-per-node K     of which a node has so many (8 with GPUs, otherwise all)
       --gpu-gib G            each with a GPU of that size, whatever this machine has
+      --gpu NAME             and that speed: H100 (default), H200, A100, 'H100 NVL', 'H100 PCIe'
       --host-gib H           each with that much host memory
   llmtrain prepare DECK    only turn the sources into HDF5 datasets
   llmtrain eval DECK       score the validation data
@@ -65,6 +67,8 @@ void clear_rivals(std::vector<std::string>& overrides) {
       {"data.files", {"data.mock=F"}},
       {"data.valid_files", {"data.valid_weights=", "data.split=", "data.mock=F"}},
       {"data.test_files", {"data.test_weights=", "data.mock=F"}},
+      {"schedule.warmup_steps", {"schedule.warmup_fraction="}},
+      {"schedule.warmup_fraction", {"schedule.warmup_steps=0"}},
       {"schedule.steps", {"schedule.epochs="}},
       {"schedule.epochs", {"schedule.steps="}}};
   const auto find = [&](const std::string& key) {
@@ -123,8 +127,11 @@ std::variant<Invocation, std::string> parse_command_line(int argc, const char* c
     parser.add_option("overrides", call.overrides);
   }
   if (call.command == Command::check) {
-    parser.add_option("--ranks", call.hypothesis.ranks)->check(CLI::Range(1, 1 << 20));
+    parser.add_option("--ranks", call.hypothesis.ranks)->check(CLI::Range(1, 1 << 16));
+    parser.add_option("--ranks-per-node", call.hypothesis.ranks_per_node)
+        ->check(CLI::Range(1, 1 << 16));
     parser.add_option("--gpu-gib", call.hypothesis.gpu_gib)->check(CLI::Range(1e-3, 1e6));
+    parser.add_option("--gpu", call.hypothesis.gpu)->needs("--gpu-gib");
     parser.add_option("--host-gib", call.hypothesis.host_gib)->check(CLI::Range(1e-3, 1e6));
   }
   try {

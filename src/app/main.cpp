@@ -29,7 +29,7 @@ void print_keys(const Invocation& call) {
 }
 
 ExitStatus run_on_ranks(const Invocation& call) {
-  const auto world = parallel::Communicator::world();
+  const auto world = parallel::Communicator::world().by_node();
   std::optional<train::Job> job;
   world.agree([&] { job.emplace(call.read_deck(), recipes::all()); });
   if (call.command == Command::train)

@@ -99,7 +99,7 @@ void DataOptions::declare(deck::Schema& schema) {
       .help("Shares of each source for training, validation and test, as in 98, 2, 0.");
   schema.key("data.seq_len", seq_len)
       .at_least(1)
-      .derived_default("the model's limit, at most 4096")
+      .derived_default("the model's positions, at most 4096")
       .help("Tokens per row.");
   schema.key("data.reset_positions", documents.reset_positions)
       .help("Count positions from 0 again after each end token.");

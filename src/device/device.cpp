@@ -14,7 +14,8 @@ class Counter final : public Device {
 
   [[nodiscard]] int workers() const override { return workers_; }
   void copy(Tensor /*from*/, Tensor /*to*/, Stream /*stream*/) const override { reject_work(); }
-  void queue_on_host(Tensor /*tensor*/, Stream /*stream*/, HostWork /*work*/) const override {
+  void queue_on_host(std::span<const Tensor> /*tensors*/, Stream /*stream*/,
+                     JointWork /*work*/) const override {
     reject_work();
   }
   void synchronize() const override { reject_work(); }
@@ -69,6 +70,12 @@ void Device::for_each_task(Index count, const std::function<void(Index, int)>& t
   for (Index i = 0; i < count; ++i) task(i, 0);
 }
 
+void Device::time(double& seconds, const std::function<void()>& work) const {
+  const Stopwatch clock;
+  work();
+  seconds += clock.seconds();
+}
+
 void Device::upload(std::span<const float> values, Tensor tensor) const {
   write(tensor, [&](Range rows, auto bytes) {
     round_to(tensor.type, rows_of(values, tensor, rows), bytes);
@@ -92,6 +99,12 @@ std::vector<float> Device::download(Tensor tensor) const {
 std::span<std::byte> Device::bytes_of(const Tensor& tensor) {
   if (!tensor.contiguous()) fail("a slice of columns cannot be moved as bytes");
   return {pointer_to<std::byte>(tensor), static_cast<std::size_t>(tensor.bytes())};
+}
+
+std::vector<std::span<std::byte>> Device::bytes_of(std::span<const Tensor> tensors) {
+  std::vector<std::span<std::byte>> all;
+  for (const Tensor& tensor : tensors) all.push_back(bytes_of(tensor));
+  return all;
 }
 
 void Device::defer(const std::function<void()>& /*work*/) const { reject_work(); }

@@ -76,8 +76,9 @@ class Host final : public Device {
   void copy(Tensor from, Tensor to, Stream /*stream*/) const override {
     std::ranges::copy(bytes_of(from), bytes_of(to).begin());
   }
-  void queue_on_host(Tensor tensor, Stream /*stream*/, HostWork work) const override {
-    work(bytes_of(tensor));
+  void queue_on_host(std::span<const Tensor> tensors, Stream /*stream*/,
+                     JointWork work) const override {
+    work(bytes_of(tensors));
   }
   void synchronize() const override {}
   void on_host(Tensor tensor, Access /*access*/, const HostWork& work) const override {

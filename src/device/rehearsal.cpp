@@ -1,6 +1,7 @@
 #include <cstdlib>
 #include <deque>
 
+#include "llmtrain/core/console.hpp"
 #include "llmtrain/device/device.hpp"
 
 namespace llmtrain::device {
@@ -23,8 +24,9 @@ class Rehearsal final : public Device {
     push(stream, [bytes = bytes_of(tensor)] { std::ranges::fill(bytes, poison); });
   }
 
-  void queue_on_host(Tensor tensor, Stream stream, HostWork work) const override {
-    push(stream, [bytes = bytes_of(tensor), work = std::move(work)] { work(bytes); });
+  void queue_on_host(std::span<const Tensor> tensors, Stream stream,
+                     JointWork work) const override {
+    push(stream, [bytes = bytes_of(tensors), work = std::move(work)] { work(bytes); });
   }
 
   [[nodiscard]] Event record(Stream stream) const override {
@@ -35,9 +37,15 @@ class Rehearsal final : public Device {
     line(stream).pending.push_back({event, {}});
   }
 
+  void time(double& seconds, const std::function<void()>& work) const override {
+    const auto clock = std::make_shared<Stopwatch>();
+    defer([clock] { *clock = {}; });
+    work();
+    defer([clock, &seconds] { seconds += clock->seconds(); });
+  }
+
   void synchronize() const override {
-    for (const Stream stream : {Stream::compute, Stream::copy, Stream::network})
-      host_waits_for(stream);
+    for (const Stream stream : all_streams) host_waits_for(stream);
   }
 
   void on_host(Tensor tensor, Access /*access*/, const HostWork& work) const override {
@@ -97,7 +105,8 @@ class Rehearsal final : public Device {
 
   void reach(Event event) const {
     while (!has_passed(event)) {
-      if (pace_ == Pace::early && (run_if_ready(Stream::copy) || run_if_ready(Stream::network)))
+      if (pace_ == Pace::early && (run_if_ready(Stream::copy) || run_if_ready(Stream::network) ||
+                                   run_if_ready(Stream::peers)))
         continue;
       if (!run_if_ready(event.stream)) reach(line(event.stream).pending.front().after);
     }
@@ -115,7 +124,7 @@ class Rehearsal final : public Device {
 
   Pace pace_;
   std::unique_ptr<Device> memory_ = open_host();
-  mutable std::array<Line, stream_count> lines_;
+  mutable std::array<Line, all_streams.size()> lines_;
   mutable bool waiting_forbidden_ = false;
 };
 

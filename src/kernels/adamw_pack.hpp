@@ -31,19 +31,34 @@ class RowStep {
     const Pack deviation = (step_.variance_correction * v).sqrt() + step_.epsilon;
     Pack stepped = step_.shrink * at.load(value) - step_.step_size * m / deviation;
     at.store(value, stepped);
-    if constexpr (std::is_same_v<Moment, Bf16>) {
-      // Rounded to nearest, a moment would ignore every change below 1/256 of itself.
-      draw_lanes(step_.rounding, step_.first_row + row_, at.first, [&](int i, RandomBits bits) {
-        m.data()[i] = from_bits((bits_of(m.coeff(i)) + (bits.word[0] >> 16U)) & 0xFFFF0000U);
-        v.data()[i] = from_bits((bits_of(v.coeff(i)) + (bits.word[1] >> 16U)) & 0xFFFF0000U);
-      });
-    }
+    round_at_random(at, m, v);
     at.store(mean, m);
     at.store(variance, v);
     return stepped;
   }
 
+  /// Renews the mean alone, and returns it looked one step ahead, as in Nesterov's method.
+  [[nodiscard]] LLMTRAIN_KERNEL Pack look_ahead(Lanes at, const Pack& raw_gradient) const {
+    auto* mean = row_of<Moment>(step_.mean, row_);
+    const Pack term = step_.one_minus_beta1 * gradient_scale_ * raw_gradient;
+    Pack m = step_.beta1 * at.load(mean) + term;
+    Pack ahead = step_.beta1 * m + term;
+    Pack unused = m;
+    round_at_random(at, m, unused);
+    at.store(mean, m);
+    return ahead;
+  }
+
  private:
+  /// Rounded to nearest, a bf16 moment would ignore every change below 1/256 of itself.
+  LLMTRAIN_KERNEL void round_at_random(Lanes at, Pack& m, Pack& v) const {
+    if (!std::is_same_v<Moment, Bf16>) return;
+    draw_lanes(step_.rounding, step_.first_row + row_, at.first, [&](int i, RandomBits bits) {
+      m.data()[i] = from_bits((bits_of(m.coeff(i)) + (bits.word[0] >> 16U)) & 0xFFFF0000U);
+      v.data()[i] = from_bits((bits_of(v.coeff(i)) + (bits.word[1] >> 16U)) & 0xFFFF0000U);
+    });
+  }
+
   const AdamWStep& step_;
   Index row_;
   float gradient_scale_;

@@ -84,7 +84,7 @@ class ScoreRow {
     const StackRow place(row, tile.queries.end - tile.queries.begin);
     head = tile.first_head + place.head;
     token = tile.queries.begin + place.token;
-    dropout_.random.draw = static_cast<std::uint32_t>(head);
+    dropout_.random.draw += static_cast<std::uint32_t>(head);
     const Range keys = tile.key_positions;
     const Range seen =
         tile.wholly_visible ? keys : tile.mask.visible(tile.query_position + place.token);

@@ -26,6 +26,26 @@ struct SumsOfRow {
   }
 };
 
+struct JoinRow {
+  static LLMTRAIN_KERNEL void apply(const JoinLogitSums& op, Team team, Index row) {
+    if (!team.leads()) return;
+    float largest = minus_infinity;
+    for (Index part = row; part < op.parts.rows; part += op.sums.rows)
+      largest = fmaxf(largest, row_of<float>(op.parts, part)[largest_logit]);
+    float sum = 0;
+    float target = 0;
+    for (Index part = row; part < op.parts.rows; part += op.sums.rows) {
+      const float* terms = row_of<float>(op.parts, part);
+      sum += terms[exponential_sum] * expf(terms[largest_logit] - largest);
+      target += terms[target_logit];
+    }
+    auto* sums = row_of<float>(op.sums, row);
+    sums[largest_logit] = largest;
+    sums[exponential_sum] = sum;
+    sums[target_logit] = target;
+  }
+};
+
 struct LossOfRow {
   static LLMTRAIN_KERNEL void apply(const CrossEntropy& op, Team team, Index row) {
     if (!team.leads()) return;
@@ -78,6 +98,8 @@ struct BackwardRow {
 }  // namespace
 
 void LogitSums::run(const Queue& queue) const { launch<SumsOfRow>(queue, *this, logits); }
+
+void JoinLogitSums::run(const Queue& queue) const { launch<JoinRow>(queue, *this, sums.rows, 1); }
 
 void CrossEntropy::run(const Queue& queue) const { launch<LossOfRow>(queue, *this, sums.rows, 1); }
 

@@ -24,7 +24,7 @@ struct ScatterGroup {
     const auto* members = pointer_to<std::int32_t>(op.groups.members);
     const auto* starts = pointer_to<std::int32_t>(op.groups.starts);
     const Index index = *row_of<std::int32_t>(op.indices, members[starts[group]]);
-    if (index == op.frozen_row) return;
+    if (index < 0 || index == op.frozen_row) return;
     auto* total = row_of<float>(op.table, index);
     team.for_each(op.in.columns, [&](Lanes at) {
       Pack sum = at.load(total);

@@ -23,15 +23,23 @@ LLMTRAIN_KERNEL void draw_lanes(const RandomStream& random, Index row, Index fir
   for (int i = 0; i < pack_size; ++i) use(i, random.bits(row_counter, column_counter + i));
 }
 
-/// 0 for a dropped element, 1 / (1 - rate) for a kept one.
-LLMTRAIN_KERNEL Pack dropout_factors(const Dropout& dropout, Index token, Index first_column) {
-  const float kept = 1 / (1 - dropout.rate);
+/// factor(u) for a uniform u that belongs to each of these elements of a token.
+template <class Factor>
+LLMTRAIN_KERNEL Pack token_factors(const Dropout& key, Index row, Index first_column,
+                                   const Factor& factor) {
+  const Index place = key.first_token + (key.places ? *row_of<std::int32_t>(key.places, row) : row);
   Pack factors;
-  draw_lanes(dropout.random, dropout.first_token + token, first_column,
-             [&](int i, RandomBits bits) {
-               factors.data()[i] = open_uniform<23>(bits.word[0] >> 9U) < dropout.rate ? 0 : kept;
-             });
+  draw_lanes(key.random, place, first_column, [&](int i, RandomBits bits) {
+    factors.data()[i] = factor(open_uniform<23>(bits.word[0] >> 9U));
+  });
   return factors;
+}
+
+/// 0 for a dropped element, 1 / (1 - rate) for a kept one.
+LLMTRAIN_KERNEL Pack dropout_factors(const Dropout& dropout, Index row, Index first_column) {
+  const float kept = 1 / (1 - dropout.rate);
+  return token_factors(dropout, row, first_column,
+                       [&](float u) { return u < dropout.rate ? 0 : kept; });
 }
 
 }  // namespace LLMTRAIN_TARGET

@@ -2,142 +2,187 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/rotary.hpp"
 #include "llmtrain/model/decoder.hpp"
+#include "model/mixture.hpp"
 #include "model/steps.hpp"
 
 namespace llmtrain::model {
 
-/// middle = input + Attention(Norm(input)); out = middle + Mlp(Norm(middle)).
+/// middle = input + Attention(Norm(input)); out = middle + Mlp(Norm(middle)). With a parallel
+/// residual, the MLP reads the input too.
 class Decoder::Block : Steps {
  public:
-  Block(const Decoder& decoder, const Pass& pass, Index layer, const BlockSlot& slot, bool repeated)
+  Block(const Decoder& decoder, const Pass& pass, Index layer, const BlockSlot& slot)
       : Steps(decoder, pass),
         layer_(layer),
-        repeated_(repeated),
         ids_(decoder.parameters_.blocks[layer]),
-        input_(live(slot.input)),
+        slot_(slot),
+        input_(stream(slot.input)),
         qkv_(live(slot.qkv)),
         attended_(live(slot.attended)),
-        log_sums_(live(slot.log_sums)),
-        middle_(live(slot.middle)),
-        mlp_in_(live(slot.mlp_in)),
-        activated_(live(decoder.activated_)) {}
+        middle_(stream(slot.middle)),
+        mlp_source_(config().parallel_residual ? input_ : middle_),
+        heads_(config().qk_norm ? live(decoder.normed_heads_) : queries_and_keys(qkv_)),
+        branch_(live(decoder.branch_)),
+        d_normed_(live(decoder.d_normed_)) {}
 
   void forward(const Tensor& out) const {
     fill_slot();
-    run(kernels::Activate{config().activation, mlp_in_, activated_});
-    const Lease bias(pass().weights, ids_.mlps.front().out.bias);
-    run(leave(Kind::mlp, ids_.mlps.front().out.weight, *bias, activated_, middle_, live(out)));
+    const Affine& last = ids_.mlps.front().out;
+    if (ids_.router) {
+      mixture().mix(branch_);
+    } else {
+      const Tensor activated = live(decoder().activated_);
+      run(kernels::Activate{config().activation, live(slot_.mlp_in), activated});
+      linear({last.weight}, activated, branch_);
+    }
+    const Lease bias(pass().weights, last.bias);
+    run(leave(DropoutSite::mlp_branch, *bias, middle_, stream(out)));
   }
 
   void fill_slot() const {
-    linear(ids_.qkv, enter(Kind::attention, ids_.attention_norm, input_), qkv_);
-    rotate(qkv_, false);
+    linear(ids_.qkv, enter(ids_.attention_norm, input_), qkv_);
+    prepare_heads();
     decoder().attention_->forward(attention());
+    linear({ids_.attention_out.weight}, attended_, branch_);
     const Lease bias(pass().weights, ids_.attention_out.bias);
-    fill_mlp_in(
-        leave(Kind::attention, ids_.attention_out.weight, *bias, attended_, input_, middle_));
+    const kernels::Combine makes_middle =
+        leave(DropoutSite::attention_branch, *bias, input_, middle_);
+    if (config().parallel_residual) run(makes_middle);
+    fill_mlp(config().parallel_residual ? kernels::Combine{} : makes_middle);
   }
 
-  void fill_mlp_in(const kernels::Combine& makes_middle = {}) const {
-    linear(ids_.mlps.front().in, enter(Kind::mlp, ids_.mlp_norm, middle_, makes_middle), mlp_in_);
+  void fill_mlp(const kernels::Combine& makes_source = {}) const {
+    const Tensor normed = enter(ids_.mlp_norm, mlp_source_, makes_source);
+    if (ids_.router) return mixture().fill_slot(normed);
+    linear(ids_.mlps.front().in, normed, live(slot_.mlp_in));
   }
 
-  void backward(const Tensor& d_stream) const {
-    mlp_backward(live(d_stream));
-    if (wanted_below(ids_.mlp_norm.weight)) attention_backward(live(d_stream));
+  void backward(const Tensor& d_out) const {
+    const Tensor d_stream = stream(d_out);
+    // Parallel branches both start from the output's gradient, which the first one changes.
+    if (config().parallel_residual) run(kernels::Combine{.in = d_stream, .out = middle_});
+    mlp_backward(d_stream);
+    if (wanted_below(ids_.mlp_norm.weight))
+      attention_backward(config().parallel_residual ? middle_ : d_stream, d_stream);
   }
 
  private:
-  using Kind = SubBlock::Kind;
+  [[nodiscard]] Mixture mixture() const { return {*this, layer_, slot_}; }
 
   void mlp_backward(const Tensor& d_stream) const {
-    const OutputGradient d_branch = leave_backward(Kind::mlp, ids_.mlps.front().out, d_stream);
-    const Tensor d_mlp_in = decoder().d_wide_.reshaped(mlp_in_.rows, mlp_in_.columns);
-    // activated_ holds the gradient of the activation's output, and then that output again.
-    input_gradient(ids_.mlps.front().out.weight, d_branch, activated_);
-    run(kernels::ActivateBackward{config().activation, mlp_in_, activated_, d_mlp_in});
-    weight_gradient(ids_.mlps.front().out.weight, activated_, d_branch);
-    enter_backward(Kind::mlp, ids_.mlp_norm, ids_.mlps.front().in, middle_, d_mlp_in, d_stream);
+    const MlpParameters& mlp = ids_.mlps.front();
+    const Tensor d_branch = leave_backward(DropoutSite::mlp_branch, mlp.out, d_stream);
+    if (!ids_.router) {
+      const Tensor d_mlp_in = mlp_out_backward(mlp.out.weight, live(slot_.mlp_in), d_branch);
+      return enter_backward(ids_.mlp_norm, mlp.in, mlp_source_, d_mlp_in, d_stream);
+    }
+    mixture().backward(enter(ids_.mlp_norm, mlp_source_), d_branch, d_normed_);
+    pass().peers.sum_tokens(d_normed_);
+    pass().peers.wait();
+    norm_backward(ids_.mlp_norm, mlp_source_, d_normed_, d_stream, /*accumulate=*/true);
   }
 
-  void attention_backward(const Tensor& d_stream) const {
-    const OutputGradient d_branch = leave_backward(Kind::attention, ids_.attention_out, d_stream);
+  void attention_backward(const Tensor& d_middle, const Tensor& d_stream) const {
+    const OutputGradient d_branch = output_gradient(
+        leave_backward(DropoutSite::attention_branch, ids_.attention_out, d_middle));
     weight_gradient(ids_.attention_out.weight, attended_, d_branch);
     if (!wanted_below(ids_.attention_out.weight)) return;
     const Tensor d_attended = live(decoder().d_attended_);
     const Tensor d_qkv = decoder().d_wide_.reshaped(qkv_.rows, qkv_.columns);
     input_gradient(ids_.attention_out.weight, d_branch, d_attended);
+    if (config().qk_norm) prepare_heads();
     decoder().attention_->backward(attention(),
                                    {d_attended, queries(d_qkv), keys(d_qkv), values(d_qkv)});
-    rotate(d_qkv, true);
-    enter_backward(Kind::attention, ids_.attention_norm, ids_.qkv, input_, d_qkv, d_stream);
+    rotate(queries_and_keys(d_qkv), /*backward=*/true);
+    for_each_head_norm([&](const Affine& ids, Range columns, const Tensor& statistics) {
+      const Tensor d_heads = d_qkv.column_range(columns);
+      norm_backward(ids, {qkv_.column_range(columns), {}, statistics, false, d_heads, d_heads});
+    });
+    enter_backward(ids_.attention_norm, ids_.qkv, input_, d_qkv, d_stream);
   }
 
-  [[nodiscard]] Tensor enter(Kind kind, const Affine& norm_ids, const Tensor& stream,
-                             const kernels::Combine& makes_stream = {}) const {
-    const Tensor normed = norm(norm_ids, stream, makes_stream);
-    pass().boundaries.enter({layer_, kind, repeated_}, normed);
+  [[nodiscard]] Tensor enter(const Affine& norm_ids, const Tensor& source,
+                             const kernels::Combine& makes_source = {}) const {
+    const Tensor normed = norm(norm_ids, source, makes_source);
+    pass().peers.wait();
     return normed;
   }
 
-  /// Backward through a sub-block's first linear layer and its norm, into the residual stream.
-  void enter_backward(Kind kind, const Affine& norm_ids, const Affine& first, const Tensor& stream,
+  /// Backward through a sub-block's first linear layer and its norm, into the residual stream. Each
+  /// product hides the exchange that the other needs.
+  void enter_backward(const Affine& norm_ids, const Affine& first, const Tensor& source,
                       const Tensor& d_out, const Tensor& d_stream) const {
+    const bool goes_on = wanted_below(first.weight);
+    const Tensor normed = norm(norm_ids, source);
     bias_gradient(first.bias, d_out);
     const OutputGradient d_product = output_gradient(d_out);
-    weight_gradient(first.weight, enter(kind, norm_ids, stream), d_product);
-    if (!wanted_below(first.weight)) return;
-    const Tensor d_normed = live(decoder().d_normed_);
-    input_gradient(first.weight, d_product, d_normed);
-    pass().boundaries.enter_backward({layer_, kind}, d_normed);
-    norm_backward(norm_ids, stream, d_normed, d_stream, /*accumulate=*/true);
+    if (goes_on) input_gradient(first.weight, d_product, d_normed_);
+    pass().peers.wait();
+    if (goes_on) pass().peers.sum_tokens(d_normed_);
+    weight_gradient(first.weight, normed, d_product);
+    pass().peers.wait();
+    if (goes_on) norm_backward(norm_ids, source, d_normed_, d_stream, /*accumulate=*/true);
   }
 
-  /// Runs a sub-block's last product, and returns what is left: out = stream + dropout(product +
-  /// bias). The bias comes after the boundary, where partial sums have met.
-  [[nodiscard]] kernels::Combine leave(Kind kind, ParameterId weight, const Tensor& bias,
-                                       const Tensor& in, const Tensor& stream,
+  /// Sums the branch over the slices, and returns what is left: out = stream + dropout(branch +
+  /// bias).
+  [[nodiscard]] kernels::Combine leave(DropoutSite site, const Tensor& bias, const Tensor& stream,
                                        const Tensor& out) const {
-    const Tensor branch = live(decoder().branch_);
-    linear({weight}, in, branch);
-    pass().boundaries.leave({layer_, kind, repeated_}, branch);
-    return {branch, bias, branch_dropout(kind), stream, out};
+    pass().peers.sum_tokens(branch_);
+    pass().peers.wait();
+    return {own(branch_), bias, stream_dropout(site, layer_), stream, out};
   }
 
-  /// Returns the gradient of the product in leave().
-  [[nodiscard]] OutputGradient leave_backward(Kind kind, const Affine& last,
-                                              const Tensor& d_stream) const {
-    const kernels::Dropout dropped = branch_dropout(kind);
-    const Tensor d_branch = dropped.rate > 0 ? live(decoder().branch_) : d_stream;
-    if (dropped.rate > 0)
-      run(kernels::Combine{.in = d_stream, .dropout = dropped, .out = d_branch});
-    bias_gradient(last.bias, d_branch);
-    return output_gradient(pass().boundaries.leave_backward({layer_, kind}, d_branch));
+  [[nodiscard]] Tensor leave_backward(DropoutSite site, const Affine& last,
+                                      const Tensor& d_stream) const {
+    const Tensor d_branch = branch_gradient(d_stream, stream_dropout(site, layer_));
+    bias_gradient(last.bias, own(d_branch));
+    return d_branch;
   }
 
-  [[nodiscard]] kernels::Dropout branch_dropout(Kind kind) const {
-    return dropout(
-        kind == Kind::attention ? DropoutSite::attention_branch : DropoutSite::mlp_branch, layer_);
+  /// Calls visit(ids, columns of qkv, statistics) for the queries' norm and the keys', if any.
+  template <class Visit>
+  void for_each_head_norm(const Visit& visit) const {
+    if (!config().qk_norm) return;
+    const Tensor statistics = decoder().head_statistics_;
+    const Index split = config().query_width();
+    visit(ids_.query_norm, Range{0, split}, statistics);
+    visit(ids_.key_norm, Range{split, heads_.columns},
+          statistics.row_range({qkv_.rows * config().heads, statistics.rows}));
   }
 
-  void rotate(const Tensor& qkv, bool backward) const {
+  void prepare_heads() const {
+    for_each_head_norm([&](const Affine& ids, Range columns, const Tensor& statistics) {
+      const Lease gain(pass().weights, ids.weight);
+      run(kernels::Norm{qkv_.column_range(columns),
+                        *gain,
+                        {},
+                        false,
+                        static_cast<float>(config().norm_epsilon),
+                        heads_.column_range(columns),
+                        statistics});
+    });
+    rotate(heads_, /*backward=*/false);
+  }
+
+  void rotate(const Tensor& heads, bool backward) const {
     if (!config().rotary) return;
-    const Tensor queries_and_keys =
-        qkv.column_range({0, config().query_width() + config().key_width()});
-    run(kernels::Rotate{queries_and_keys, config().head_size, pass().batch.positions,
-                        decoder().rotary_table(), backward});
+    run(kernels::Rotate{heads, config().head_size, pass().batch.positions, decoder().rotary_table(),
+                        backward});
   }
 
   [[nodiscard]] kernels::Attention attention() const {
-    return {.queries = queries(qkv_),
-            .keys = keys(qkv_),
+    kernels::Dropout dropped = dropout(DropoutSite::attention, layer_);
+    dropped.random.draw = narrow<std::uint32_t>(decoder().slice_.query_heads.begin);
+    return {.queries = queries(heads_),
+            .keys = keys(heads_),
             .values = values(qkv_),
             .segments = pass().batch.segments,
             .mask = {.causal = true, .window = config().windows[layer_]},
             .scale = static_cast<float>(config().score_scales[layer_]),
-            .dropout = dropout(DropoutSite::attention, layer_),
+            .dropout = dropped,
             .out = attended_,
-            .log_sums = log_sums_};
+            .log_sums = live(slot_.log_sums)};
   }
 
   [[nodiscard]] Tensor queries(const Tensor& qkv) const {
@@ -146,32 +191,38 @@ class Decoder::Block : Steps {
   [[nodiscard]] Tensor keys(const Tensor& qkv) const {
     return qkv.column_range(Range{0, config().key_width()}.shifted(config().query_width()));
   }
+  [[nodiscard]] Tensor queries_and_keys(const Tensor& qkv) const {
+    return qkv.column_range({0, config().query_width() + config().key_width()});
+  }
   [[nodiscard]] Tensor values(const Tensor& qkv) const {
     return qkv.column_range({qkv.columns - config().key_width(), qkv.columns});
   }
 
   Index layer_;
-  bool repeated_;
   const BlockParameters& ids_;
-  Tensor input_, qkv_, attended_, log_sums_, middle_, mlp_in_, activated_;
+  const BlockSlot& slot_;
+  Tensor input_, qkv_, attended_, middle_, mlp_source_;
+  Tensor heads_;  ///< the queries and keys as attention takes them
+  Tensor branch_, d_normed_;
 };
 
 void Decoder::block(const Pass& pass, Index layer, const BlockSlot& slot, Tensor out) const {
-  Block(*this, pass, layer, slot, /*repeated=*/false).forward(out);
+  Block(*this, pass, layer, slot).forward(out);
 }
 
 void Decoder::recompute(const Pass& pass, Index layer, const BlockSlot& slot,
                         Recompute level) const {
-  const Block again(*this, pass, layer, slot, /*repeated=*/true);
+  Pass uncounted = pass;
+  uncounted.balance = {};
+  const Block again(*this, uncounted, layer, slot);
   if (level == Recompute::block) again.fill_slot();
-  if (level == Recompute::mlp) again.fill_mlp_in();
+  if (level == Recompute::mlp) again.fill_mlp();
 }
 
 void Decoder::block_backward(const Pass& pass, Index layer, const BlockSlot& slot,
                              Tensor d_stream) const {
-  const Affine& last = parameters_.blocks[layer].mlps.back().out;
-  if (!pass.gradients->wants_any_before(last.bias.value_or(last.weight) + 1)) return;
-  Block(*this, pass, layer, slot, /*repeated=*/true).backward(d_stream);
+  if (pass.gradients->wants_any_before(parameters_.blocks[layer].ids.end))
+    Block(*this, pass, layer, slot).backward(d_stream);
 }
 
 }  // namespace llmtrain::model

@@ -6,6 +6,7 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/gather.hpp"
 #include "llmtrain/kernels/sums.hpp"
+#include "model/mixture.hpp"
 #include "model/steps.hpp"
 
 namespace llmtrain::model {
@@ -14,77 +15,96 @@ namespace {
 /// Enough tokens for the head's products to run at full speed.
 Index tokens_per_logit_chunk(device::Kind kind) { return kind == device::Kind::cpu ? 512 : 4096; }
 
-bool is_kept(Tensor BlockSlot::*member, Recompute recompute) {
-  if (recompute == Recompute::block) return member == &BlockSlot::input;
-  return recompute == Recompute::none || member != &BlockSlot::mlp_in;
-}
-
 }  // namespace
 
-BlockSlot::BlockSlot(device::Device& device, const Config& config, const Capacity& capacity,
-                     Recompute recompute, const BlockSlot* shared) {
-  const auto place = [&](Tensor BlockSlot::*member, DType type, Index columns) {
-    this->*member = shared != nullptr && !is_kept(member, recompute)
-                        ? shared->*member
-                        : device.allocate("activations", type, capacity.tokens, columns);
+BlockSlot::BlockSlot(device::Arena& memory, const Decoder& decoder, Recompute recompute,
+                     const BlockSlot* shared) {
+  if (shared != nullptr) *this = *shared;
+  kept.clear();
+  const auto place = [&](Tensor& tensor, bool is_kept, DType type, Index rows, Index columns) {
+    if (is_kept || shared == nullptr) tensor = memory.take(type, rows, columns);
+    if (is_kept) kept.push_back(tensor);
   };
-  place(&BlockSlot::input, capacity.type, config.width);
-  place(&BlockSlot::qkv, capacity.type, config.qkv_width());
-  place(&BlockSlot::attended, capacity.type, config.query_width());
-  place(&BlockSlot::log_sums, DType::f32, config.heads);
-  place(&BlockSlot::middle, capacity.type, config.width);
-  place(&BlockSlot::mlp_in, capacity.type, config.mlp_in_width());
+  const Config& config = decoder.config();
+  const DType type = decoder.capacity().type;
+  const Index tokens = decoder.capacity().tokens;
+  const bool attention = recompute != Recompute::block;
+  const bool mlp = recompute == Recompute::none;
+  place(input, true, type, decoder.stream_rows(), config.width);
+  place(qkv, attention, type, tokens, config.qkv_width());
+  place(attended, attention, type, tokens, config.query_width());
+  place(log_sums, attention, DType::f32, tokens, config.heads);
+  place(middle, attention && !config.parallel_residual, type, decoder.stream_rows(), config.width);
+  place(mlp_in, mlp, type, decoder.mlp_rows(), config.mlp_in_width());
+  if (config.experts.count == 0) return;
+  place(routes.probabilities, mlp, DType::f32, tokens, config.experts.count);
+  place(routes.picks, mlp, DType::f32, tokens, config.experts.per_token);
+  place(routes.gates, mlp, DType::f32, tokens, config.experts.per_token);
+  place(expert_out, mlp, type, tokens * config.experts.per_token, config.width);
 }
 
-std::vector<Tensor> BlockSlot::kept(Recompute recompute) const {
-  std::vector<Tensor> tensors;
-  for (const auto member : {&BlockSlot::input, &BlockSlot::qkv, &BlockSlot::attended,
-                            &BlockSlot::log_sums, &BlockSlot::middle, &BlockSlot::mlp_in}) {
-    if (is_kept(member, recompute)) tensors.push_back(this->*member);
-  }
-  return tensors;
-}
-
-Decoder::Decoder(device::Device& device, Config config, const Capacity& capacity)
+Decoder::Decoder(device::Device& device, device::Arena& memory, const Config& whole,
+                 const Slice& slice, const Capacity& capacity, const OpenAttention& open_attention)
     : device_(device),
-      config_(std::move(config)),
+      slice_(slice),
+      capacity_(capacity),
+      config_(slice.applied_to(whole)),
       parameters_(config_),
-      attention_(kernels::open_attention(
-          device,
-          {capacity.type, config_.heads, config_.key_heads, config_.head_size, capacity.tokens,
-           capacity.sequence, capacity.backward, capacity.deterministic})) {
-  const auto allocate = [&](DType type, Index rows, Index columns) {
-    return device.allocate("workspace", type, rows, columns);
-  };
-  const auto per_token = [&](Index columns) {
-    return allocate(capacity.type, capacity.tokens, columns);
-  };
-  normed_ = per_token(config_.width);
-  statistics_ = allocate(DType::f32, capacity.tokens, 2);
-  branch_ = per_token(config_.width);
-  activated_ = per_token(config_.mlp_width);
-  const Index chunk = std::min(capacity.tokens, tokens_per_logit_chunk(device.kind()));
-  logits_ = allocate(capacity.type, chunk, round_up(config_.vocabulary, 32));  // aligned rows
-  logit_sums_ = allocate(DType::f32, chunk, kernels::logit_sum_count);
+      attention_(open_attention(
+          device, {capacity.type, config_.heads, config_.key_heads, config_.head_size,
+                   capacity.tokens, capacity.sequence, capacity.backward, capacity.deterministic})),
+      normed_(memory.take(capacity.type, capacity.tokens, config_.width)),
+      statistics_(memory.take(DType::f32, stream_rows(), 2)),
+      branch_(memory.take(capacity.type, capacity.tokens, config_.width)),
+      activated_(memory.take(capacity.type, mlp_rows(), config_.mlp_width)) {
   if (config_.rotary) {
     rotary_table_ =
-        allocate(DType::f32, capacity.sequence, 2 * std::ssize(config_.rotary->frequencies));
+        memory.take(DType::f32, capacity.sequence, 2 * std::ssize(config_.rotary->frequencies));
   }
-  if (!capacity.backward) return;
-  if (capacity.teacher) {
-    teacher_logits_ = allocate(logits_.type, chunk, logits_.columns);
-    teacher_sums_ = allocate(DType::f32, chunk, logit_sums_.columns);
+  if (config_.qk_norm) {
+    normed_heads_ =
+        memory.take(capacity.type, capacity.tokens, config_.query_width() + config_.key_width());
+    head_statistics_ =
+        memory.take(DType::f32, capacity.tokens * (config_.heads + config_.key_heads), 2);
   }
-  d_normed_ = per_token(config_.width);
+  if (config_.experts.count > 0) mixture_ = std::make_unique<MixtureMemory>(memory, *this);
+  if (capacity.head) allocate_head(memory);
+  if (capacity.backward) allocate_backward(device, memory);
+}
+
+Decoder::~Decoder() = default;
+
+Index Decoder::mlp_rows() const {
+  if (config_.experts.count == 0) return capacity_.tokens;
+  return capacity_.tokens * slice_.expert_slices *
+         std::min(config_.experts.per_token, slice_.experts.size());
+}
+
+void Decoder::allocate_head(device::Arena& memory) {
+  const Index chunk = std::min(capacity_.tokens, tokens_per_logit_chunk(device_.kind()));
+  logits_ = memory.take(capacity_.type, chunk, round_up(config_.vocabulary, 32));  // aligned rows
+  logit_sums_ = memory.take(DType::f32, chunk, kernels::logit_sum_count);
+  if (!capacity_.teacher) return;
+  teacher_states_ = memory.take(capacity_.type, capacity_.tokens, config_.width);
+  teacher_logits_ = memory.take(logits_.type, chunk, logits_.columns);
+  teacher_sums_ = memory.take(DType::f32, chunk, logit_sums_.columns);
+}
+
+void Decoder::allocate_backward(device::Device& device, device::Arena& memory) {
+  const Index tokens = capacity_.tokens;
   const Index widest = std::max({config_.width, config_.qkv_width(), config_.mlp_in_width()});
-  d_wide_ = per_token(widest);
-  bands_ = allocate(DType::f32, divide_up(capacity.tokens, kernels::band_height), widest);
-  d_attended_ = per_token(config_.query_width());
-  if (!capacity.fp8) return;
+  d_normed_ = memory.take(capacity_.type, tokens, config_.width);
+  d_wide_ =
+      memory.take(capacity_.type,
+                  std::max(tokens * config_.qkv_width(), mlp_rows() * config_.mlp_in_width()), 1);
+  bands_ = memory.take(DType::f32, divide_up(tokens, kernels::band_height), widest);
+  d_attended_ = memory.take(capacity_.type, tokens, config_.query_width());
+  if (!capacity_.fp8) return;
+  const Index rows = tokens * slice_.expert_slices;  // of one product
   // Gradients span more powers of two than activations, so they get the wider exponent.
-  fp8_input_.emplace(device, "workspace", DType::e4m3, capacity.tokens,
+  fp8_input_.emplace(device, "workspace", DType::e4m3, rows,
                      std::max({config_.width, config_.query_width(), config_.mlp_width}));
-  fp8_gradient_.emplace(device, "workspace", DType::e5m2, capacity.tokens, widest);
+  fp8_gradient_.emplace(device, "workspace", DType::e5m2, rows, widest);
 }
 
 // Filled on first use, because a decoder that is only being planned has no memory.
@@ -107,28 +127,32 @@ Tensor Decoder::rotary_table() const {
 
 void Decoder::embed(const Pass& pass, Tensor out) const {
   const Steps steps(*this, pass);
-  const Tensor x = steps.live(out);
   const Lease tokens(pass.weights, parameters_.token_embedding);
   const Lease positions(pass.weights, parameters_.position_embedding);
-  device_.run(kernels::GatherRows{*tokens, pass.batch.tokens, x});
-  if (*positions)
-    device_.run(kernels::GatherRows{*positions, pass.batch.positions, x, /*accumulate=*/true});
-  const kernels::Dropout dropout = steps.dropout(DropoutSite::embedding);
-  if (dropout.rate > 0) device_.run(kernels::Combine{.in = x, .dropout = dropout, .out = x});
+  const Tensor all = steps.live(branch_);
+  device_.run(kernels::GatherRows{*tokens, pass.batch.tokens, all});
+  pass.peers.sum_tokens(all);
+  pass.peers.wait();
+  if (*positions) {
+    device_.run(kernels::GatherRows{*positions, steps.own(pass.batch.positions), steps.own(all),
+                                    /*accumulate=*/true});
+  }
+  device_.run(kernels::Combine{.in = steps.own(all),
+                               .dropout = steps.stream_dropout(DropoutSite::embedding),
+                               .out = steps.stream(out)});
 }
 
 void Decoder::embed_backward(const Pass& pass, Tensor d_out) const {
   const Steps steps(*this, pass);
-  if (!steps.wants(parameters_.token_embedding) && !steps.wants(parameters_.position_embedding))
-    return;
-  const Tensor d_x = steps.live(d_out);
-  const kernels::Dropout dropout = steps.dropout(DropoutSite::embedding);
-  if (dropout.rate > 0) device_.run(kernels::Combine{.in = d_x, .dropout = dropout, .out = d_x});
+  if (!steps.wanted_below(parameters_.blocks.front().ids.begin)) return;
+  const Tensor d_all =
+      steps.branch_gradient(steps.stream(d_out), steps.stream_dropout(DropoutSite::embedding));
   steps.add_gradient(parameters_.position_embedding, [&](Tensor sum) {
-    device_.run(kernels::ScatterRows{d_x, pass.batch.positions, pass.batch.by_position, sum});
+    device_.run(kernels::ScatterRows{steps.own(d_all), steps.own(pass.batch.positions),
+                                     pass.batch.by_position, sum});
   });
   steps.add_gradient(parameters_.token_embedding, [&](Tensor sum) {
-    device_.run(kernels::ScatterRows{d_x, pass.batch.tokens, pass.batch.by_token, sum,
+    device_.run(kernels::ScatterRows{d_all, pass.batch.tokens, pass.batch.by_token, sum,
                                      config_.padding_token.value_or(-1)});
   });
 }

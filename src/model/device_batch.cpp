@@ -7,7 +7,7 @@ namespace {
 
 using Column = std::vector<std::int32_t>;
 
-constexpr Index integer_columns = 9;
+constexpr Index integer_columns = 10;
 
 /// The members and starts of kernels::RowGroups.
 std::pair<Column, Column> group_rows(const Column& keys) {
@@ -24,13 +24,14 @@ std::pair<Column, Column> group_rows(const Column& keys) {
 
 }  // namespace
 
-DeviceBatch::DeviceBatch(device::Device& device, Index capacity)
+DeviceBatch::DeviceBatch(device::Device& device, Index capacity, const Slice& slice)
     : device_(device),
       capacity_(capacity),
+      slice_(slice),
       integers_(device.allocate("workspace", DType::i32, integer_columns * (capacity + 1), 1)),
       weights_(device.allocate("workspace", DType::f32, capacity, 1)) {}
 
-void DeviceBatch::load(const data::Batch& batch) {
+void DeviceBatch::load(const data::Batch& batch, const Column& token_places) {
   if (batch.size() > capacity_)
     fail("a batch of {} tokens exceeds the capacity of {}", batch.size(), capacity_);
   Column scored;
@@ -51,14 +52,21 @@ void DeviceBatch::load(const data::Batch& batch) {
     joined.insert(joined.end(), column.begin(), column.end());
     return integers_.row_range({first, std::ssize(joined)});
   };
-  tokens = append(batch.tokens);
+  Column ids = batch.tokens;
+  const auto [first_id, end_id] = slice_.vocabulary;
+  for (std::int32_t& id : ids)
+    id = id >= first_id && id < end_id ? static_cast<std::int32_t>(id - first_id) : -1;
+  own = Range{0, batch.size()}.part(slice_.number, slice_.count);
+  tokens = append(ids);
+  places = token_places.empty() ? Tensor{} : append(token_places);
   positions = append(batch.positions);
   const auto append_groups = [&](const Column& keys) {
     const auto [members, starts] = group_rows(keys);
     return kernels::RowGroups{append(members), append(starts)};
   };
-  by_token = append_groups(batch.tokens);
-  by_position = append_groups(batch.positions);
+  by_token = append_groups(ids);
+  by_position =
+      append_groups({batch.positions.begin() + own.begin, batch.positions.begin() + own.end});
   scored_tokens = append(scored);
   targets = append(scored_targets);
   scored_rows = append(rows);

@@ -46,11 +46,11 @@ void write_companions(const fs::path& folder, const Source& base) {
 }
 
 void write_rows(io::SafetensorsWriter& writer, const Source& base, ParameterId id,
-                const RowReader& read, const parallel::Communicator& ranks) {
+                const RowReader& read, Range own, const parallel::Communicator& ranks) {
   const Parameter& parameter = base.parameters()[id];
   std::vector<float> values;
   ranks.agree([&] {
-    ranks.share({0, parameter.rows}).for_each_piece(rows_per_transfer(parameter), [&](Range rows) {
+    own.for_each_piece(rows_per_transfer(parameter), [&](Range rows) {
       values.resize(rows.size() * parameter.columns);
       read(id, rows, values);
       for (const Piece& piece : base.pieces(id)) {
@@ -65,19 +65,18 @@ void write_rows(io::SafetensorsWriter& writer, const Source& base, ParameterId i
 
 /// A rank's rows would be thousands of scattered writes, so the ranks first exchange the matrix.
 void write_transposed(io::SafetensorsWriter& writer, const Source& base, ParameterId id,
-                      const RowReader& read, const parallel::Communicator& ranks) {
+                      const RowReader& read, Range own, const parallel::Communicator& ranks) {
   const Parameter& parameter = base.parameters()[id];
   std::vector<float> matrix(parameter.rows * parameter.columns);
   const auto rows_of = [&](Range rows) {
     return std::span(matrix).subspan(rows.begin * parameter.columns,
                                      rows.size() * parameter.columns);
   };
-  const Range own = ranks.share({0, parameter.rows});
   ranks.agree([&] {
     own.for_each_piece(rows_per_transfer(parameter),
                        [&](Range rows) { read(id, rows, rows_of(rows)); });
   });
-  ranks.gather_rows(std::as_writable_bytes(std::span(matrix)), parameter.rows);
+  ranks.merge(std::as_writable_bytes(std::span(matrix)));
   ranks.agree([&] {
     const Range stored_rows = ranks.share({0, parameter.columns});
     for (const Piece& piece : base.pieces(id)) {
@@ -91,6 +90,7 @@ void write_transposed(io::SafetensorsWriter& writer, const Source& base, Paramet
 }  // namespace
 
 void export_model(const fs::path& folder, const Source& base, const RowReader& read,
+                  const std::function<Range(ParameterId)>& own_rows,
                   const parallel::Communicator& ranks) {
   const Parameters& parameters = base.parameters();
   std::vector<io::SafetensorsWriter::Entry> entries;
@@ -102,7 +102,7 @@ void export_model(const fs::path& folder, const Source& base, const RowReader& r
   Progress progress("exporting", parameters.elements());
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     (base.pieces(id).front().transposed ? write_transposed : write_rows)(writer, base, id, read,
-                                                                         ranks);
+                                                                         own_rows(id), ranks);
     progress.advance(parameters[id].rows * parameters[id].columns);
   }
   writer.finish();

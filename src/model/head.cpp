@@ -14,16 +14,18 @@ using kernels::transposed;
 Tensor Decoder::scored_states(const Pass& pass, const Tensor& in, const Tensor& room) const {
   const Steps steps(*this, pass);
   const Tensor states = room.first_rows(pass.batch.targets.rows);
-  device_.run(kernels::GatherRows{steps.norm(parameters_.final_norm, steps.live(in)),
-                                  pass.batch.scored_tokens, states});
+  const Tensor normed = steps.norm(parameters_.final_norm, steps.stream(in));
+  pass.peers.wait();
+  device_.run(kernels::GatherRows{normed, pass.batch.scored_tokens, states});
   return states;
 }
 
-void Decoder::predict(Weights& weights, const Tensor& states, const Tensor& targets,
+void Decoder::predict(const Pass& pass, const Tensor& states, const Tensor& targets,
                       const Tensor& logits, const Tensor& sums) const {
-  const Lease head(weights, parameters_.head);
+  const Lease head(pass.weights, parameters_.head);
   device_.run(Matmul{.left = plain(states), .right = transposed(*head), .out = logits});
-  device_.run(kernels::LogitSums{logits, 0, targets, sums});
+  device_.run(kernels::LogitSums{logits, slice_.vocabulary.begin, targets, sums});
+  pass.peers.join_logit_sums(sums);
 }
 
 void Decoder::logits(const Pass& pass, Tensor in, Tensor out) const {
@@ -36,11 +38,11 @@ void Decoder::logits(const Pass& pass, Tensor in, Tensor out) const {
 void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, float loss_scale,
                    const Teacher* teacher) const {
   const Steps steps(*this, pass);
+  const Pass taught_pass{pass.batch, teacher == nullptr ? pass.weights : teacher->weights,
+                         pass.peers};
   // First, since the backward pass needs the statistics of the latest norm.
-  const Tensor teacher_states = teacher == nullptr
-                                    ? Tensor{}
-                                    : scored_states({pass.batch, teacher->weights, pass.boundaries},
-                                                    teacher->top, teacher->top);
+  const Tensor teacher_states =
+      teacher == nullptr ? Tensor{} : scored_states(taught_pass, teacher->top, teacher_states_);
   const Tensor states = scored_states(pass, in, branch_);
   const Lease head(pass.weights, parameters_.head);
   const bool trains_head = d_in && steps.wants(parameters_.head);
@@ -55,7 +57,7 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
     const Tensor weights = pass.batch.loss_weights.row_range(chunk);
     const Tensor logits = logits_.block({0, x.rows}, {0, config_.vocabulary});
     const Tensor sums = logit_sums_.first_rows(x.rows);
-    predict(pass.weights, x, targets, logits, sums);
+    predict(pass, x, targets, logits, sums);
     device_.run(kernels::CrossEntropy{sums, weights, losses.row_range(chunk)});
     if (!d_in) continue;
 
@@ -63,11 +65,10 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
     if (teacher != nullptr) {
       taught = {teacher_logits_.block({0, x.rows}, {0, config_.vocabulary}),
                 teacher_sums_.first_rows(x.rows), teacher->share};
-      predict(teacher->weights, teacher_states.row_range(chunk), targets, taught.logits,
-              taught.sums);
+      predict(taught_pass, teacher_states.row_range(chunk), targets, taught.logits, taught.sums);
     }
-    device_.run(
-        kernels::CrossEntropyBackward{logits, 0, targets, sums, weights, loss_scale, taught});
+    device_.run(kernels::CrossEntropyBackward{logits, slice_.vocabulary.begin, targets, sums,
+                                              weights, loss_scale, taught});
     if (trains_head) {
       device_.run(Matmul{.left = transposed(logits),
                          .right = plain(x),
@@ -85,7 +86,9 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
   }
   const Tensor d_normed = steps.live(d_normed_);
   device_.run(kernels::GatherRows{states, pass.batch.scored_rows, d_normed});
-  steps.norm_backward(parameters_.final_norm, steps.live(in), d_normed, steps.live(d_in),
+  pass.peers.sum_tokens(d_normed);
+  pass.peers.wait();
+  steps.norm_backward(parameters_.final_norm, steps.stream(in), d_normed, steps.stream(d_in),
                       /*accumulate=*/false);
 }
 

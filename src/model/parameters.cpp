@@ -64,6 +64,14 @@ Parameters::Parameters(const Config& config) {
   }
 }
 
+std::vector<Range> projections_of(const Config& config, const Parameter& parameter) {
+  const Range all{0, parameter.is_vector() ? parameter.columns : parameter.rows};
+  if (parameter.place == Place::mlp_in && config.gated_mlp) return {all.part(0, 2), all.part(1, 2)};
+  if (parameter.place != Place::qkv) return {all};
+  const Range keys_and_values{config.query_width(), all.end};
+  return {{0, config.query_width()}, keys_and_values.part(0, 2), keys_and_values.part(1, 2)};
+}
+
 Index Parameters::elements() const {
   Index total = 0;
   for (const Parameter& parameter : all) total += parameter.rows * parameter.columns;

@@ -2,7 +2,6 @@
 
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/matmul.hpp"
-#include "llmtrain/kernels/norm.hpp"
 #include "llmtrain/kernels/sums.hpp"
 
 namespace llmtrain::model {
@@ -22,31 +21,57 @@ kernels::Dropout Decoder::Steps::dropout(DropoutSite site, Index layer) const {
   return {static_cast<float>(rate),
           {draw->seed, Purpose::dropout, narrow<std::uint32_t>(stream),
            narrow<std::uint32_t>(draw->update)},
-          draw->first_token};
+          draw->first_token,
+          pass_.batch.places};
 }
 
-Tensor Decoder::Steps::norm(const Affine& ids, const Tensor& in,
-                            const kernels::Combine& makes_in) const {
+kernels::Dropout Decoder::Steps::stream_dropout(DropoutSite site, Index layer) const {
+  kernels::Dropout of_own = dropout(site, layer);
+  of_own.places = own(of_own.places);
+  if (!of_own.places) of_own.first_token += pass_.batch.own.begin;
+  return of_own;
+}
+
+Tensor Decoder::Steps::norm(const Affine& ids, const Tensor& stream,
+                            const kernels::Combine& makes_stream) const {
   const Lease gain(pass_.weights, ids.weight);
   const Lease bias(pass_.weights, ids.bias);
-  const Tensor out = live(decoder_.normed_);
-  run(kernels::Norm{in, *gain, *bias, config().layer_norm,
-                    static_cast<float>(config().norm_epsilon), out, decoder_.statistics_,
-                    makes_in});
-  return out;
+  const Tensor all = live(decoder_.normed_);
+  run(kernels::Norm{stream, *gain, *bias, config().layer_norm,
+                    static_cast<float>(config().norm_epsilon), own(all), decoder_.statistics_,
+                    makes_stream});
+  pass_.peers.gather_tokens(all);
+  return all;
 }
 
-void Decoder::Steps::norm_backward(const Affine& ids, const Tensor& in, const Tensor& d_out,
-                                   const Tensor& d_in, bool accumulate) const {
-  bias_gradient(ids.bias, d_out);
+void Decoder::Steps::norm_backward(const Affine& ids, kernels::NormBackward operands) const {
+  bias_gradient(ids.bias, operands.d_out);
   add_gradient(ids.weight, [&](Tensor sum) {
-    run(kernels::NormGainBands{in, decoder_.statistics_, d_out, bands_for(in)});
-    run(kernels::AddBands{bands_for(in), sum});
+    const Tensor bands = bands_for(operands.in.rows, sum.columns);
+    run(kernels::NormGainBands{operands.in, operands.statistics, operands.d_out, bands});
+    run(kernels::AddBands{bands, sum});
   });
   if (!wanted_below(ids.weight)) return;
   const Lease gain(pass_.weights, ids.weight);
-  run(kernels::NormBackward{in, *gain, decoder_.statistics_, config().layer_norm, d_out, d_in,
-                            accumulate});
+  operands.gain = *gain;
+  run(operands);
+}
+
+void Decoder::Steps::norm_backward(const Affine& ids, const Tensor& stream, const Tensor& d_normed,
+                                   const Tensor& d_stream, bool accumulate) const {
+  norm_backward(
+      ids,
+      {stream, {}, decoder_.statistics_, config().layer_norm, own(d_normed), d_stream, accumulate});
+}
+
+Tensor Decoder::Steps::branch_gradient(const Tensor& d_stream,
+                                       const kernels::Dropout& dropped) const {
+  if (dropped.rate == 0 && decoder_.slice_.count == 1) return d_stream;
+  const Tensor all = live(decoder_.branch_);
+  run(kernels::Combine{.in = d_stream, .dropout = dropped, .out = own(all)});
+  pass_.peers.gather_tokens(all);
+  pass_.peers.wait();
+  return all;
 }
 
 void Decoder::Steps::multiply(Matmul product, ParameterId weight, bool transposed) const {
@@ -63,7 +88,7 @@ void Decoder::Steps::multiply(Matmul product, ParameterId weight, bool transpose
 }
 
 void Decoder::Steps::linear(const Affine& ids, const Tensor& in, const Tensor& out) const {
-  pass_.boundaries.multiply(ids.weight, in);
+  if (pass_.watcher) pass_.watcher(ids.weight, in);
   const Lease bias(pass_.weights, ids.bias);
   Matmul product{.left = plain(in), .out = out, .bias = *bias};
   if (pass_.fp8) {
@@ -88,6 +113,7 @@ void Decoder::Steps::input_gradient(ParameterId weight, const OutputGradient& d_
 void Decoder::Steps::weight_gradient(ParameterId weight, const Tensor& in,
                                      const OutputGradient& d_out) const {
   if (!wants(weight)) return;
+  if (in.rows == 0) return add_gradient(weight, [](Tensor /*sum*/) {});
   const auto [sum, holds_terms] = pass_.gradients->open(weight);
   Matmul product{.left = d_out.columns, .right = plain(in), .out = sum, .accumulate = holds_terms};
   if (pass_.fp8) {
@@ -98,14 +124,27 @@ void Decoder::Steps::weight_gradient(ParameterId weight, const Tensor& in,
   pass_.gradients->close(weight);
 }
 
-Tensor Decoder::Steps::bands_for(const Tensor& rows) const {
-  return decoder_.bands_.reshaped(divide_up(rows.rows, kernels::band_height), rows.columns);
+Tensor Decoder::Steps::mlp_out_backward(ParameterId weight, const Tensor& mlp_in,
+                                        const Tensor& d_out) const {
+  const OutputGradient d_product = output_gradient(d_out);
+  const Tensor d_mlp_in = decoder_.d_wide_.reshaped(mlp_in.rows, mlp_in.columns);
+  // This holds the gradient of the activation's output, and then that output again.
+  const Tensor activated = decoder_.activated_.first_rows(mlp_in.rows);
+  input_gradient(weight, d_product, activated);
+  run(kernels::ActivateBackward{config().activation, mlp_in, activated, d_mlp_in});
+  weight_gradient(weight, activated, d_product);
+  return d_mlp_in;
+}
+
+Tensor Decoder::Steps::bands_for(Index rows, Index columns) const {
+  return decoder_.bands_.reshaped(divide_up(rows, kernels::band_height), columns);
 }
 
 void Decoder::Steps::bias_gradient(std::optional<ParameterId> bias, const Tensor& d_out) const {
   add_gradient(bias, [&](Tensor sum) {
-    run(kernels::SumBands{d_out, bands_for(d_out)});
-    run(kernels::AddBands{bands_for(d_out), sum});
+    const Tensor bands = bands_for(d_out.rows, d_out.columns);
+    run(kernels::SumBands{d_out, bands});
+    run(kernels::AddBands{bands, sum});
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/matmul.hpp"
+#include "llmtrain/kernels/norm.hpp"
 #include "llmtrain/model/decoder.hpp"
 
 namespace llmtrain::model {
@@ -43,8 +44,15 @@ class Decoder::Steps {
     decoder_.device_.run(operation);
   }
 
+  /// A row for each token of the batch.
   [[nodiscard]] Tensor live(const Tensor& tensor) const {
     return tensor.first_rows(pass_.batch.size());
+  }
+  /// Of those, the rows of this slice's own tokens.
+  [[nodiscard]] Tensor own(const Tensor& all) const { return all.row_range(pass_.batch.own); }
+  /// The live rows of the residual stream, which has only these.
+  [[nodiscard]] Tensor stream(const Tensor& tensor) const {
+    return tensor.first_rows(pass_.batch.own.size());
   }
   [[nodiscard]] bool wants(std::optional<ParameterId> id) const {
     return id && pass_.gradients->wants(*id);
@@ -52,14 +60,23 @@ class Decoder::Steps {
   [[nodiscard]] bool wanted_below(ParameterId id) const {
     return pass_.gradients->wants_any_before(id);
   }
+  /// For tensors with a row for each token, and for the residual stream.
   [[nodiscard]] kernels::Dropout dropout(DropoutSite site, Index layer = 0) const;
+  [[nodiscard]] kernels::Dropout stream_dropout(DropoutSite site, Index layer = 0) const;
 
-  /// The result and its statistics stay in scratch memory until the next call.
-  [[nodiscard]] Tensor norm(const Affine& ids, const Tensor& in,
-                            const kernels::Combine& makes_in = {}) const;
-  /// Must follow norm() on the same input. Leaves `d_in` alone if nothing below wants it.
-  void norm_backward(const Affine& ids, const Tensor& in, const Tensor& d_out, const Tensor& d_in,
-                     bool accumulate) const;
+  /// Normalises the stream, and begins to gather the result for all tokens. It and its statistics
+  /// stay in scratch memory until the next call.
+  [[nodiscard]] Tensor norm(const Affine& ids, const Tensor& stream,
+                            const kernels::Combine& makes_stream = {}) const;
+  /// Supplies the gain itself. Leaves `d_in` alone if nothing below wants it.
+  void norm_backward(const Affine& ids, kernels::NormBackward operands) const;
+  /// Must follow norm() on the same stream.
+  void norm_backward(const Affine& ids, const Tensor& stream, const Tensor& d_normed,
+                     const Tensor& d_stream, bool accumulate) const;
+
+  /// The gradient, for all tokens, of what was added to the stream under this dropout.
+  [[nodiscard]] Tensor branch_gradient(const Tensor& d_stream,
+                                       const kernels::Dropout& dropped) const;
 
   /// The gradient of a linear layer's output, ready for both backward products. Only the latest is
   /// valid.
@@ -74,13 +91,17 @@ class Decoder::Steps {
   void weight_gradient(ParameterId weight, const Tensor& in, const OutputGradient& d_out) const;
   void bias_gradient(std::optional<ParameterId> bias, const Tensor& d_out) const;
 
+  /// Backward through an MLP's second layer and its activation. Returns the gradient of `mlp_in`.
+  [[nodiscard]] Tensor mlp_out_backward(ParameterId weight, const Tensor& mlp_in,
+                                        const Tensor& d_out) const;
+
   /// If the gradient is wanted, calls add(sum) on a sum that is zero or holds earlier terms.
   void add_gradient(std::optional<ParameterId> id, const std::function<void(Tensor)>& add) const;
 
  private:
   /// Multiplies by a weight, or by its transpose.
   void multiply(kernels::Matmul product, ParameterId weight, bool transposed) const;
-  [[nodiscard]] Tensor bands_for(const Tensor& rows) const;
+  [[nodiscard]] Tensor bands_for(Index rows, Index columns) const;
 
   const Decoder& decoder_;
   const Pass& pass_;

@@ -1,6 +1,8 @@
 #include "llmtrain/parallel/communicator.hpp"
 
 #include <exception>
+#include <map>
+#include <numeric>
 
 #include <mpi.h>
 
@@ -27,6 +29,34 @@ namespace {
 template <class T>
 void reduce_all(std::span<T> values, MPI_Datatype type, MPI_Op operation, MPI_Comm comm) {
   MPI_Allreduce(MPI_IN_PLACE, values.data(), narrow<int>(values.size()), type, operation, comm);
+}
+
+// By name, because MPI takes several Slurm nodes on one host for separate machines.
+std::vector<Index> hosts_of(const Communicator& ranks) {
+  return ranks.gather_all(static_cast<Index>(hash_text(host_name())));
+}
+
+/// MPI counts in int.
+template <class Visit>
+void for_each_countable(std::span<std::byte> bytes, const Visit& visit) {
+  Range{0, std::ssize(bytes)}.for_each_piece(Index{1} << 30, [&](Range part) {
+    visit(bytes.data() + part.begin, static_cast<int>(part.size()));
+  });
+}
+
+void add_to(DType type, std::span<std::byte> sums, std::span<const float> incoming) {
+  const Index count = std::ssize(sums) / size_of(type);
+  if (type == DType::f32) {
+    auto* values = reinterpret_cast<float*>(sums.data());
+    for (Index i = 0; i < count; ++i) values[i] += incoming[i];
+    return;
+  }
+  static std::vector<float> wide;
+  wide.resize(2 * count);
+  widen(type, sums, std::span(wide).first(count));
+  widen(type, std::as_bytes(incoming).first(sums.size()), std::span(wide).last(count));
+  for (Index i = 0; i < count; ++i) wide[i] += wide[count + i];
+  round_to(type, std::span(wide).first(count), sums);
 }
 
 }  // namespace
@@ -56,6 +86,11 @@ Communicator Communicator::world() {
 
 Communicator Communicator::subgroup(std::span<const int> members) const {
   if (members.size() == 1) return {};
+  if (std::ssize(members) == size_ && std::ranges::is_sorted(members)) return *this;
+  if (!handle_) {
+    return planned(static_cast<int>(std::ranges::find(members, rank_) - members.begin()),
+                   static_cast<int>(members.size()));
+  }
   MPI_Group parent = MPI_GROUP_NULL;
   MPI_Group group = MPI_GROUP_NULL;
   MPI_Comm_group(handle().comm, &parent);
@@ -67,10 +102,18 @@ Communicator Communicator::subgroup(std::span<const int> members) const {
   return Communicator(created);
 }
 
-// By name, because MPI takes several Slurm nodes on one host for separate machines.
+Communicator Communicator::by_node() const {
+  const std::vector<Index> hosts = hosts_of(*this);
+  std::map<Index, int> first_member;
+  for (int member = 0; member < size_; ++member) first_member.try_emplace(hosts[member], member);
+  std::vector<int> members(size_);
+  std::iota(members.begin(), members.end(), 0);
+  std::ranges::stable_sort(members, {}, [&](int member) { return first_member[hosts[member]]; });
+  return subgroup(members);
+}
+
 Communicator Communicator::same_node() const {
-  if (size_ == 1) return {};
-  const std::vector<Index> hosts = gather_all(static_cast<Index>(hash_text(host_name())));
+  const std::vector<Index> hosts = hosts_of(*this);
   std::vector<int> members;
   for (int member = 0; member < size_; ++member) {
     if (hosts[member] == hosts[rank_]) members.push_back(member);
@@ -139,28 +182,50 @@ void Communicator::gather_rows(std::span<std::byte> matrix, Index rows) const {
 
 // MPI_Reduce_scatter copies the whole matrix into fresh memory at every call. Pairwise exchange
 // sends the same bytes through one buffer that stays in cache.
-void Communicator::reduce_rows(std::span<float> matrix, Index rows) const {
+void Communicator::reduce_rows(std::span<std::byte> matrix, Index rows, DType type) const {
   if (size_ == 1 || matrix.empty()) return;
-  constexpr Index piece = Index{1} << 17;
-  static std::vector<float> incoming(piece);
-  const Index columns = std::ssize(matrix) / rows;
-  const auto elements_of = [&](int member) {
+  constexpr Index piece = Index{1} << 19;
+  static std::vector<float> incoming(piece / sizeof(float));
+  const Index row_bytes = std::ssize(matrix) / rows;
+  const auto bytes_of = [&](int member) {
     const Range owned = Range{0, rows}.part(member, size_);
-    return Range{owned.begin * columns, owned.end * columns};
+    return Range{owned.begin * row_bytes, owned.end * row_bytes};
   };
   for (int distance = 1; distance < size_; ++distance) {
     const int to = (rank_ + distance) % size_;
     const int from = (rank_ + size_ - distance) % size_;
-    Range{0, elements_of(0).size()}.for_each_piece(piece, [&](Range part) {
+    Range{0, bytes_of(0).size()}.for_each_piece(piece, [&](Range part) {
       const auto part_of = [&](Range whole) { return whole.intersect(part.shifted(whole.begin)); };
-      const Range sent = part_of(elements_of(to));
-      const Range kept = part_of(elements_of(rank_));
-      MPI_Sendrecv(matrix.data() + sent.begin, narrow<int>(sent.size()), MPI_FLOAT, to, 0,
-                   incoming.data(), narrow<int>(kept.size()), MPI_FLOAT, from, 0, handle().comm,
+      const Range sent = part_of(bytes_of(to));
+      const Range kept = part_of(bytes_of(rank_));
+      MPI_Sendrecv(matrix.data() + sent.begin, narrow<int>(sent.size()), MPI_BYTE, to, 0,
+                   incoming.data(), narrow<int>(kept.size()), MPI_BYTE, from, 0, handle().comm,
                    MPI_STATUS_IGNORE);
-      for (Index i = 0; i < kept.size(); ++i) matrix[kept.begin + i] += incoming[i];
+      if (!kept.empty()) add_to(type, matrix.subspan(kept.begin, kept.size()), incoming);
     });
   }
+}
+
+void Communicator::merge(std::span<std::byte> bytes) const {
+  if (size_ == 1) return;
+  for_each_countable(bytes, [&](std::byte* first, int count) {
+    MPI_Allreduce(MPI_IN_PLACE, first, count, MPI_BYTE, MPI_BOR, handle().comm);
+  });
+}
+
+void Communicator::exchange(std::span<const Message> sent,
+                            std::span<const Message> received) const {
+  std::vector<MPI_Request> requests;
+  const auto post = [&](std::span<const Message> messages, auto call) {
+    for (const Message& message : messages) {
+      for_each_countable(message.bytes, [&](std::byte* first, int count) {
+        call(first, count, MPI_BYTE, message.peer, 0, handle().comm, &requests.emplace_back());
+      });
+    }
+  };
+  post(received, MPI_Irecv);
+  post(sent, MPI_Isend);
+  MPI_Waitall(narrow<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
 }
 
 void Communicator::agree(const std::function<void()>& work) const {

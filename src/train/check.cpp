@@ -1,8 +1,13 @@
 #include <limits>
+#include <numeric>
+
+#include <fmt/format.h>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"
 #include "llmtrain/train/commands.hpp"
+#include "train/cost_model.hpp"
+#include "train/origin.hpp"
 #include "train/report.hpp"
 #include "train/run_folder.hpp"
 
@@ -12,18 +17,24 @@ namespace {
 Index bytes_of(double gibibytes) { return static_cast<Index>(gibibytes * (1 << 30)); }
 
 Machine imagine(const Job& job, const Hypothesis& hypothesis) {
-  Machine machine{.grid = parallel::Grid::planned({hypothesis.ranks})};
+  Machine machine{.world = parallel::Communicator::planned(0, hypothesis.ranks)};
   if (hypothesis.gpu_gib) {
     machine.gpu = {.memory_bytes = bytes_of(*hypothesis.gpu_gib),
-                   .name = fmt::format("{} GiB", *hypothesis.gpu_gib)};
+                   .name = fmt::format("{}, {} GiB", hypothesis.gpu, *hypothesis.gpu_gib)};
+    if (!machine.data_sheet_rate())
+      refuse("command line: the speed of --gpu {} is not known; see llmtrain --help",
+             hypothesis.gpu);
   } else if (const auto gpus = chosen_gpus(job); !gpus.empty()) {
     machine.gpu = gpus.front();
   }
+  const int per_node = std::min(
+      hypothesis.ranks, hypothesis.ranks_per_node.value_or(machine.gpu ? 8 : hypothesis.ranks));
+  machine.ranks_per_node = std::gcd(per_node, hypothesis.ranks);
   const Index own_share = hypothesis.gpu_gib ? std::numeric_limits<Index>::max()
-                                             : device::host_memory_bytes() / hypothesis.ranks;
+                                             : device::host_memory_bytes() / per_node;
   machine.host_memory_bytes = hypothesis.host_gib ? bytes_of(*hypothesis.host_gib) : own_share;
   machine.memory_bytes = machine.gpu ? machine.gpu->memory_bytes : machine.host_memory_bytes;
-  machine.threads = std::max(1, device::host_threads() / hypothesis.ranks);
+  machine.threads = std::max(1, device::host_threads() / per_node);
   machine.program_bytes = device::peak_resident_bytes();
   machine.uses_nccl = machine.gpu && hypothesis.ranks > 1;
   return machine;
@@ -31,7 +42,7 @@ Machine imagine(const Job& job, const Hypothesis& hypothesis) {
 
 void print_disk(const Job& job, const Plan& plan, const Machine& machine,
                 const data::SourceSurvey& sources) {
-  const auto engine = Engine::counted(job, machine, machine.grid.layout, plan);
+  const auto engine = Engine::counted(job, machine, plan, 0);
   Index checkpoint = 0;
   for (const StateArray& array : engine->optimizer.state())
     checkpoint += array.shape.front() * array.values.columns * size_of(DType::f32);
@@ -46,30 +57,40 @@ void print_disk(const Job& job, const Plan& plan, const Machine& machine,
           ? settings.schedule.steps.value_or(0) / settings.checkpoint.keep_every
           : 0;
   const Index at_once =
-      settings.checkpoint.keep + 1 + milestones;  // the old ones go only after a save
+      settings.checkpoint.keep + 1 + milestones +
+      (settings.schedule.decay == "wsd" ? 1 : 0);  // the old ones go only after a save
   say("disk: about {} (up to {} checkpoints of {}, an export of {}, datasets of about {})",
       format_bytes(at_once * checkpoint + exported + sources.estimated_dataset_bytes), at_once,
       format_bytes(checkpoint), format_bytes(exported),
       format_bytes(sources.estimated_dataset_bytes));
 }
 
-void print_time(const Job& job, const Plan& plan, const Machine& machine,
-                const Hypothesis& hypothesis, Index updates) {
-  const double tokens = static_cast<double>(updates) *
-                        static_cast<double>(job.settings().schedule.global_batch * job.seq_len());
-  double rate = 0;
-  std::string basis;
-  if (machine.gpu) {
-    const double assumed = plan.shape.type == DType::f32 ? 30e12 : 300e12;
-    rate = assumed * hypothesis.ranks;
-    basis = fmt::format("if each GPU sustains {:.0f} TFLOP/s", assumed / 1e12);
-  } else {
-    rate = 0.75 *
-           Machine{.threads = device::host_threads()}.measure_product_rate(plan.shape.type, 0.1);
-    basis = "on this machine, at 75% of its matrix-product rate";
+/// Returns the seconds of an update.
+double print_prediction(const Job& job, const Plan& plan, const Machine& machine) {
+  Speeds speeds = Speeds::nominal(job, machine, plan.shape.type);
+  if (!machine.gpu) {
+    const int threads = device::host_threads();
+    speeds.products = Machine{.threads = threads}.measure_product_rate(plan.shape.type, 0.1) *
+                      cpu_product_share * machine.threads / threads;
   }
-  say("time: about {} for {:.3g} tokens, {}",
-      format_duration(tokens * job.flops_per_token() / rate), tokens, basis);
+  const Prediction time = CostModel(job, speeds, machine.ranks_per_node, plan.use,
+                                    count_whole_state(job, machine, plan.use))
+                              .predict(plan);
+  std::vector<std::string> parts;
+  for (const auto& [name, seconds] : {std::pair{"compute", time.compute},
+                                      {"pipeline bubble", time.bubble},
+                                      {"optimiser and offload", time.optimizer},
+                                      {"data", time.data},
+                                      {"tensor", time.tensor},
+                                      {"pipeline", time.pipeline},
+                                      {"context", time.context},
+                                      {"expert", time.expert}}) {
+    if (seconds > 0) parts.push_back(fmt::format("{} {:.3g}", name, seconds));
+  }
+  const auto tokens = static_cast<double>(job.settings().schedule.global_batch * job.seq_len());
+  say("predicted update, not measured: {:.3g} s ({}); {:.0f} tokens/s on each rank", time.total(),
+      fmt::join(parts, ", "), tokens / time.total() / machine.world.size());
+  return time.total();
 }
 
 }  // namespace
@@ -82,7 +103,8 @@ void run_check(Job& job, const Hypothesis& hypothesis) {
       data::survey_sources(settings.data, job.schema(), job.vocabulary());
   const RunFolder folder(job, {});
   folder.inspect();
-  if (folder.checkpoint_steps().empty()) job.recipe().check_start(job.base(), job.schema(), {});
+  if (!check_origin(job, folder, {}) && folder.checkpoint_steps().empty())
+    job.recipe().check_start(job.base(), job.schema(), {});
   const Machine machine = imagine(job, hypothesis);
   const Plan plan = make_plan(job, machine, Use::training);
   job.record_micro_batch(plan.shape.rows);
@@ -91,16 +113,18 @@ void run_check(Job& job, const Hypothesis& hypothesis) {
   print_layout(machine, plan);
   print_model(job);
   print_memory(plan);
-  print_idle_ranks(job, machine);
+  print_idle_ranks(machine, plan);
   print_disk(job, plan, machine, sources);
+  const double seconds = print_prediction(job, plan, machine);
   if (!settings.schedule.steps)
     return say("rates and time follow from the data's length, which `llmtrain prepare` prints");
   const Index updates = *settings.schedule.steps;
   if (updates == 0) return;
-  const auto rate = [&](Index step) { return settings.schedule.rate(step, updates); };
-  say("learning rate: first {:.3e}, peak {:.3e}, last {:.3e}", rate(1),
-      rate(std::clamp<Index>(settings.schedule.warmup_steps, 1, updates)), rate(updates));
-  print_time(job, plan, machine, hypothesis, updates);
+  print_line(settings.schedule.describe_rates(updates));
+  say("time: about {} for {:.3g} tokens, as predicted",
+      format_duration(seconds * static_cast<double>(updates)),
+      static_cast<double>(updates) *
+          static_cast<double>(settings.schedule.global_batch * job.seq_len()));
 }
 
 }  // namespace llmtrain::train

@@ -14,8 +14,9 @@ constexpr Index format_version = 1;
 
 using Access = device::Device::Access;
 
-/// Calls move(rows, bytes) on this rank's rows, a piece at a time, and returns their part of the
-/// array's checksum. That is a sum of row hashes, so it does not depend on who holds which rows.
+/// Calls move(rows, bytes) on the rows that this rank reads or writes, a piece at a time, and
+/// returns its part of the array's checksum. That is a sum of row hashes, so it does not depend on
+/// who holds which rows.
 template <class Move>
 std::uint64_t move_rows(const StateArray& array, const device::Device& device, Access access,
                         const Move& move) {
@@ -23,21 +24,24 @@ std::uint64_t move_rows(const StateArray& array, const device::Device& device, A
   const Index row_bytes = array.values.columns * size_of(DType::f32);
   std::uint64_t checksum = 0;
   std::vector<float> widened;
-  array.rows.for_each_piece(divide_up(piece_bytes, row_bytes), [&](Range rows) {
-    const auto move_and_hash = [&](std::span<std::byte> bytes) {
-      move(rows, bytes);
-      for (Index i = 0; i < rows.size(); ++i)
-        checksum += hash_bytes(bytes.subspan(i * row_bytes, row_bytes), rows.begin + i);
-    };
-    const Tensor piece = array.values.row_range(rows.shifted(-array.rows.begin));
-    device.on_host(piece, access, [&](std::span<std::byte> bytes) {
-      if (piece.type == DType::f32) return move_and_hash(bytes);
-      widened.resize(piece.elements());
-      if (access == Access::read) widen(piece.type, bytes, widened);
-      move_and_hash(std::as_writable_bytes(std::span(widened)));
-      if (access == Access::write) round_to(piece.type, widened, bytes);
-    });
-  });
+  const auto [held, reported] = array.rows;
+  (access == Access::read ? reported : held)
+      .for_each_piece(divide_up(piece_bytes, row_bytes), [&](Range rows) {
+        const auto move_and_hash = [&](std::span<std::byte> bytes) {
+          move(rows, bytes);
+          const Range counted = rows.intersect(array.rows.reported);
+          for (Index row = counted.begin; row < counted.end; ++row)
+            checksum += hash_bytes(bytes.subspan((row - rows.begin) * row_bytes, row_bytes), row);
+        };
+        const Tensor piece = array.values.row_range(rows.shifted(-array.rows.held.begin));
+        device.on_host(piece, access, [&](std::span<std::byte> bytes) {
+          if (piece.type == DType::f32) return move_and_hash(bytes);
+          widened.resize(piece.elements());
+          if (access == Access::read) widen(piece.type, bytes, widened);
+          move_and_hash(std::as_writable_bytes(std::span(widened)));
+          if (access == Access::write) round_to(piece.type, widened, bytes);
+        });
+      });
   return checksum;
 }
 

@@ -25,7 +25,7 @@ void keep_saved_schedule(Job& job, Identity& now, const CheckpointReader& checkp
     now.given.erase(setting.name);
     if (then.given.contains(setting.name)) now.given.insert(setting.name);
   }
-  const_cast<ScheduleOptions&>(job.settings().schedule) = kept;
+  job.record_schedule(kept);
 }
 
 void print_continued_schedule(const Job& job, const Identity& now,

@@ -7,10 +7,11 @@ namespace llmtrain::train {
 std::vector<std::string> sources_of_default(const std::string& key) {
   // There must be no cycle, or two changes would explain each other.
   static const std::map<std::string, std::vector<std::string>> sources{
-      {"data.seq_len", {"model.path"}},
+      {"data.seq_len", {"model.path", "model.positions"}},
+      {"pretrain.router_loss", {"model.path"}},
       {"schedule.steps", {"schedule.epochs"}},
       {"schedule.global_batch", {"model.path", "data.seq_len", "maskllm.exclude", "maskllm.draws"}},
-      {"schedule.lr", {"model.path", "model.init"}},
+      {"schedule.lr", {"model.path", "model.init", "model.width"}},
       {"schedule.min_lr", {"schedule.lr", "schedule.decay"}},
       {"schedule.warmup_fraction", {"model.init", "schedule.warmup_steps"}},
       {"optimizer.eps", {"model.path", "maskllm.n", "maskllm.m", "maskllm.exclude"}},

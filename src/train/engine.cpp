@@ -3,42 +3,40 @@
 namespace llmtrain::train {
 
 std::unique_ptr<Engine> Engine::start(const Job& job, const Machine& machine, const Plan& plan) {
-  const parallel::Grid& grid = machine.grid;
   std::unique_ptr<device::Device> device;
-  grid.world.agree([&] { device = machine.open_device(); });
-  auto collectives = machine.uses_nccl
-                         ? parallel::open_nccl_collectives(
-                               *device, grid.data, 60 * job.settings().parallel.timeout_minutes)
-                         : parallel::open_host_collectives(*device, grid.data);
+  machine.world.agree([&] { device = machine.open_device(); });
+  std::optional<double> nccl_deadline;
+  if (machine.uses_nccl) nccl_deadline = 60 * job.settings().parallel.timeout_minutes;
+  auto grid = std::make_unique<parallel::Grid>(plan.layout, machine.world, *device, nccl_deadline);
   std::unique_ptr<Engine> engine;
-  grid.world.agree([&] {
-    engine =
-        std::make_unique<Engine>(job, plan, std::move(device), grid.data, std::move(collectives));
-  });
+  machine.world.agree(
+      [&] { engine = std::make_unique<Engine>(job, plan, std::move(device), std::move(grid)); });
   return engine;
 }
 
-std::unique_ptr<Engine> Engine::counted(const Job& job, const Machine& machine,
-                                        const parallel::Layout& layout, const Plan& plan) {
-  const parallel::Communicator ranks = parallel::Grid::planned(layout).data;
+std::unique_ptr<Engine> Engine::counted(const Job& job, const Machine& machine, const Plan& plan,
+                                        int rank) {
   auto device = device::open_counter(machine.kind(),
                                      machine.kind() == device::Kind::cpu ? machine.threads : 1);
-  auto collectives = parallel::open_host_collectives(*device, ranks);
-  return std::make_unique<Engine>(job, plan, std::move(device), ranks, std::move(collectives));
+  auto grid = std::make_unique<parallel::Grid>(
+      plan.layout, parallel::Communicator::planned(rank, plan.layout.ranks()), *device);
+  return std::make_unique<Engine>(job, plan, std::move(device), std::move(grid));
 }
 
 Engine::Engine(const Job& job, const Plan& plan, std::unique_ptr<device::Device> opened,
-               const parallel::Communicator& ranks,
-               std::unique_ptr<parallel::Collectives> connected)
+               std::unique_ptr<parallel::Grid> connected)
     : device(std::move(opened)),
-      collectives(std::move(connected)),
-      network({*device, ranks, *collectives}, job.base(), plan.shape,
+      grid(std::move(connected)),
+      sharding(job.base().config(), job.base().parameters(), grid->layout,
+               grid->world.ranks().rank()),
+      rank{*device, *grid, sharding},
+      network(rank, job.base(), plan.shape,
               plan.use == Use::training ? job.recipe().objective() : Objective{}),
-      optimizer({*device, ranks, *collectives}, job.settings().optimizer, plan.placement,
+      optimizer(rank, job.settings().optimizer, plan.shape.type, plan.placement,
                 plan.use == Use::training),
-      totals(*device, ranks) {
+      totals(*device, rank.world()) {
   if (plan.use == Use::base_model) return;
-  recipe = job.recipe().build({job.settings(), job.base(), ranks, *collectives, *device, network,
+  recipe = job.recipe().build({job.settings(), job.base(), rank, rank.world(), *device, network,
                                optimizer, totals, plan.use == Use::training});
 }
 

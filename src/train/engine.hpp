@@ -11,15 +11,17 @@ struct Engine {
   /// Collective.
   static std::unique_ptr<Engine> start(const Job& job, const Machine& machine, const Plan& plan);
 
-  /// As the first rank of `layout` would build it, on a device that only counts.
-  static std::unique_ptr<Engine> counted(const Job& job, const Machine& machine,
-                                         const parallel::Layout& layout, const Plan& plan);
+  /// As that rank of the plan's layout would build it, on a device that only counts.
+  static std::unique_ptr<Engine> counted(const Job& job, const Machine& machine, const Plan& plan,
+                                         int rank);
 
   Engine(const Job& job, const Plan& plan, std::unique_ptr<device::Device> opened,
-         const parallel::Communicator& ranks, std::unique_ptr<parallel::Collectives> connected);
+         std::unique_ptr<parallel::Grid> connected);
 
   std::unique_ptr<device::Device> device;
-  std::unique_ptr<parallel::Collectives> collectives;
+  std::unique_ptr<parallel::Grid> grid;
+  Sharding sharding;
+  Rank rank;
   Network network;
   Optimizer optimizer;
   Totals totals;

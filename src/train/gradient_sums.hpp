@@ -3,43 +3,55 @@
 #include <vector>
 
 #include "llmtrain/model/seams.hpp"
-#include "llmtrain/train/network.hpp"
+#include "train/regrouping.hpp"
+#include "train/windows.hpp"
 
 namespace llmtrain::train {
 
-/// Sums gradients over a rank's micro-batches, and over the ranks as each becomes final, on the
-/// network stream, while the backward pass goes on.
+/// Sums gradients over a rank's micro-batches and over the replicas, on the network stream, while
+/// the backward pass goes on: each as it becomes final or, if they are sharded, in every pass.
 class GradientSums final : public model::GradientSink {
  public:
-  GradientSums(const Replica& replica, const model::Parameters& parameters,
-               const model::ParameterFilter& wanted);
+  GradientSums(const Rank& rank, Regrouping& regrouping, const model::ParameterFilter& wanted);
 
-  /// Starts new sums, to which this rank will add so many backward passes, possibly none.
+  /// Starts new sums, to which every rank will add so many backward passes.
   void begin(Index passes);
-  /// Afterwards each rank's share of the rows holds the sum over all ranks.
+  /// Afterwards own() is the sum over all ranks.
   void finish();
 
-  [[nodiscard]] Tensor sum(model::ParameterId id) const { return entries_[id].sum; }
+  [[nodiscard]] Tensor own(model::ParameterId id) const;
+  [[nodiscard]] std::vector<Tensor> memory() const;
 
-  [[nodiscard]] bool wants(model::ParameterId id) const override {
-    return static_cast<bool>(entries_[id].sum);
-  }
+  [[nodiscard]] bool wants(model::ParameterId id) const override { return entries_[id].is_wanted; }
   Target open(model::ParameterId id) override;
   void close(model::ParameterId id) override;
 
  private:
+  /// One pass's gradient, on its way to the shards.
+  struct Window {
+    Tensor whole;
+    model::ParameterId occupant = -1;
+    std::optional<device::Event> reduced;
+  };
   struct Entry {
-    Tensor sum;
-    int users = 0;
+    bool is_wanted = false;
+    Tensor memory;
+    Tensor whole;
+    Tensor inner;  ///< within `whole`, unless that is a window's
+    Window* window = nullptr;
+    Index users = 0;
     Index terms_to_come = 0;
     bool holds_terms = false;
   };
 
-  void reduce_final_sums();
+  [[nodiscard]] Tensor shard(model::ParameterId id) const;
+  void clear_out(Window& window);
+  void reduce_among_outer(model::ParameterId id) const;
 
-  Replica replica_;
+  Rank rank_;
+  Regrouping& regrouping_;
+  Windows<Window> windows_;
   std::vector<Entry> entries_;
-  Index unreduced_ = 0;  ///< ranks must agree on an order: from the last parameter to the first
 };
 
 }  // namespace llmtrain::train

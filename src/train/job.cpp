@@ -4,6 +4,7 @@
 
 #include "llmtrain/deck/nearest.hpp"
 #include "llmtrain/model/flops.hpp"
+#include "train/layouts.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -60,6 +61,9 @@ Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes) {
     settings_.run.dir = "runs" / std::filesystem::path(deck.file_name()).stem();
   if (folder().empty()) schema_.refuse("run.dir", "name a folder");
   settings_.data.validate(schema_);
+  settings_.run.validate(schema_);
+  Layouts::check_keys(settings_.parallel, schema_);
+  check_optimizer();
   check_restart_keys();
   settings_.model.complete(schema_);
   base_ = std::make_unique<model::Source>(settings_.model, schema_, seed());
@@ -92,6 +96,18 @@ void Job::fit_rows_to_model() {
   if (settings_.schedule.global_batch > (Index{1} << 32) / seq_len()) {
     schema_.refuse("schedule.global_batch", "an update may have at most 2^32 tokens");
   }
+}
+
+void Job::check_optimizer() const {
+  const OptimizerOptions& optimizer = settings_.optimizer;
+  if (optimizer.kind == "muon" && !recipe_->suits_muon()) {
+    schema_.refuse(
+        "optimizer.kind",
+        fmt::format("Muon trains weight matrices, and {} trains other things; use 'adamw'",
+                    settings_.run.recipe));
+  }
+  if (optimizer.kind != "muon" && optimizer.momentum != OptimizerOptions{}.momentum)
+    schema_.refuse("optimizer.momentum", "only Muon has it; AdamW's is optimizer.beta1");
 }
 
 void Job::check_restart_keys() const {

@@ -25,7 +25,10 @@ void Log::add(const std::string& group, Index step, const Series& values) {
 void Log::write(const std::filesystem::path& file, const parallel::Layout& layout) const {
   io::Hdf5Writer out(file, "llmtrain log", 1);
   out.set_attribute("ranks", layout.ranks());
-  for (const char* axis : {"tensor", "pipeline", "context", "expert"}) out.set_attribute(axis, 1);
+  out.set_attribute("tensor", layout.tensor);
+  out.set_attribute("pipeline", layout.pipeline);
+  out.set_attribute("context", layout.context);
+  out.set_attribute("expert", layout.expert);
   auto all = series;
   for (const char* name :
        {"train/step", "train/loss", "train/lr", "train/grad_norm", "train/tokens",

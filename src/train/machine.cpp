@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <numeric>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"
@@ -51,7 +52,9 @@ std::vector<device::Gpu> chosen_gpus(const Job& job) {
 
 Machine Machine::discover(const Job& job, const parallel::Communicator& world) {
   const parallel::Communicator node = world.same_node();
-  Machine machine{.grid = parallel::Grid::build(world), .threads = share_cores(node)};
+  Machine machine{.world = world, .ranks_per_node = 0, .threads = share_cores(node)};
+  for (const Index size : world.gather_all(node.size()))
+    machine.ranks_per_node = std::gcd(machine.ranks_per_node, static_cast<int>(size));
   std::vector<device::Gpu> gpus;
   world.agree([&] { gpus = chosen_gpus(job); });
   const auto with_gpu = world.sum_of<Index>(gpus.empty() ? 0 : 1);
@@ -88,6 +91,18 @@ std::unique_ptr<device::Device> Machine::open_device() const {
   return pace ? device::open_rehearsal(*pace) : device::open_host();
 }
 
+std::optional<double> Machine::data_sheet_rate() const {
+  for (const auto& [model, rate] : {std::pair{"H100 NVL", 835e12},
+                                    {"H200 NVL", 835e12},
+                                    {"H100 PCIe", 756e12},
+                                    {"H100", 989e12},
+                                    {"H200", 989e12},
+                                    {"A100", 312e12}}) {
+    if (gpu && gpu->name.find(model) != std::string::npos) return rate;
+  }
+  return {};
+}
+
 double Machine::measure_product_rate(DType type, double seconds) const {
   const Index rows = gpu ? 8192 : std::clamp<Index>(Index{512} * threads, 1024, 4096);
   const auto device = open_device();
@@ -111,14 +126,13 @@ double Machine::measure_product_rate(DType type, double seconds) const {
     double spent = 0;
     for (int i = 0; i < 2 || spent < seconds / 2; ++i) {
       device->synchronize();
-      grid.world.barrier();
+      world.barrier();
       const Stopwatch clock;
       device->run(product);
       device->synchronize();
-      const double taken = grid.world.max_of_real(clock.seconds());
+      const double taken = world.max_of_real(clock.seconds());
       spent += i == 0 ? 0 : taken;
-      best =
-          std::max(best, 2 * static_cast<double>(rows * width * width * grid.world.size()) / taken);
+      best = std::max(best, 2 * static_cast<double>(rows * width * width * world.size()) / taken);
     }
   }
   return best;

@@ -4,14 +4,14 @@
 #include <optional>
 
 #include "llmtrain/device/device.hpp"
-#include "llmtrain/parallel/layout.hpp"
 #include "llmtrain/train/job.hpp"
 
 namespace llmtrain::train {
 
 /// What one rank has to work with.
 struct Machine {
-  parallel::Grid grid;
+  parallel::Communicator world;
+  int ranks_per_node = 1;  ///< divides the number on every node
   std::optional<device::Gpu> gpu;
   int threads = 1;
   Index memory_bytes = 0;       ///< of the device, for this rank; the least over all ranks
@@ -24,6 +24,9 @@ struct Machine {
 
   [[nodiscard]] device::Kind kind() const;
   [[nodiscard]] std::unique_ptr<device::Device> open_device() const;
+
+  /// One GPU's dense bf16 FLOP/s, if it is of a known model.
+  [[nodiscard]] std::optional<double> data_sheet_rate() const;
 
   /// Collective. The best FLOP/s of large matrix products, over all ranks at once. Spends about
   /// `seconds` on it, and never less than a few products take.

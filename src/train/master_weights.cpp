@@ -8,17 +8,20 @@ using model::ParameterId;
 
 MasterWeights::MasterWeights(const Context& context, double rate_factor, bool may_alias)
     : context_(context),
-      aliased_(may_alias && context.network.type() == DType::f32 &&
-               context.optimizer.placement().values == device::Memory::device) {
+      may_alias_(may_alias && context.network.type() == DType::f32 &&
+                 context.optimizer.placement().values == device::Memory::device) {
   const model::Parameters& parameters = context.base.parameters();
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     const model::Parameter& parameter = parameters[id];
-    const bool decays =
-        parameter.role == model::Role::matrix || parameter.role == model::Role::table;
     masters_.push_back(context.optimizer.add(
-        parameter.name, {parameter.rows, parameter.columns}, {decays, rate_factor},
-        aliased_ ? context.network.own_weights(id) : Tensor{}));
+        parameter.name, id, {parameter.columns},
+        {!parameter.is_vector(), rate_factor, parameter.role == model::Role::matrix},
+        is_aliased(id) ? context.network.own_weights(id) : Tensor{}));
   }
+}
+
+bool MasterWeights::is_aliased(ParameterId id) const {
+  return may_alias_ && context_.network.keeps_own_weights(id);
 }
 
 void MasterWeights::load_base() const {
@@ -30,7 +33,7 @@ void MasterWeights::publish(const model::ParameterFilter& which) const {
   Network& network = context_.network;
   for (ParameterId id = 0; id < std::ssize(masters_); ++id) {
     if (!which(context_.base.parameters()[id])) continue;
-    if (!aliased_)
+    if (!is_aliased(id))
       context_.device.run(kernels::Combine{.in = masters_[id], .out = network.own_weights(id)});
     network.share_weights(id);
   }

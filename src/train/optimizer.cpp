@@ -4,7 +4,9 @@
 #include <numeric>
 
 #include "llmtrain/kernels/elementwise.hpp"
+#include "llmtrain/kernels/muon.hpp"
 #include "llmtrain/kernels/sums.hpp"
+#include "train/muon.hpp"
 
 namespace llmtrain::train {
 
@@ -14,44 +16,59 @@ Gradient stored_gradient(const device::Device& device, Tensor values) {
           },
           [&device, values](const kernels::AdamWStep& step) {
             device.run(kernels::AdamW{step, values});
-          }};
+          },
+          values};
 }
 
-Optimizer::Optimizer(const Replica& replica, OptimizerOptions options, Placement placement,
+Optimizer::Optimizer(const Rank& rank, OptimizerOptions options, DType type, Placement placement,
                      bool training)
-    : replica_(replica),
+    : rank_(rank),
       options_(std::move(options)),
       placement_(placement),
       training_(training),
-      total_squares_(replica.device.allocate("workspace", DType::f64, 1, 1)) {}
+      total_squares_(rank.device.allocate("workspace", DType::f64, 1, 1)) {
+  if (!training || options_.kind != "muon") return;
+  std::vector<Orthogonaliser::Matrix> matrices;
+  for (model::ParameterId id = 0; id < rank.sharding.parameters().size(); ++id) {
+    if (rank.sharding.parameters()[id].role != model::Role::matrix) continue;
+    for (const Range rows :
+         model::projections_of(rank.sharding.config(), rank.sharding.parameters()[id]))
+      matrices.push_back({id, rows});
+  }
+  muon_ = std::make_unique<Orthogonaliser>(rank, type == DType::f32 ? type : DType::bf16,
+                                           std::move(matrices));
+}
 
-StateArray Optimizer::shard(const std::string& name, const std::vector<Index>& shape,
-                            Tensor memory) {
-  const Range rows = replica_.ranks.share({0, shape.front()});
-  const Index columns =
-      std::accumulate(shape.begin() + 1, shape.end(), Index{1}, std::multiplies{});
+Optimizer::~Optimizer() = default;
+
+StateArray Optimizer::shard(const std::string& name, model::ParameterId id,
+                            std::vector<Index> shape, Tensor memory) {
+  const RowShare rows = rank_.sharding[id].own;
+  const Index columns = std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies{});
+  shape.insert(shape.begin(), rank_.sharding.parameters()[id].rows);
   if (!memory)
-    memory = replica_.device.allocate("trained state", DType::f32, rows.size(), columns,
-                                      placement_.values);
+    memory = rank_.device.allocate("trained state", DType::f32, rows.held.size(), columns,
+                                   placement_.values);
   return {name, shape, rows, memory};
 }
 
-Tensor Optimizer::hold(const std::string& name, const std::vector<Index>& shape) {
-  return held_.emplace_back(shard("value/" + name, shape, {})).values;
+Tensor Optimizer::hold(const std::string& name, model::ParameterId id,
+                       const std::vector<Index>& row_shape) {
+  return held_.emplace_back(shard("value/" + name, id, row_shape, {})).values;
 }
 
-Tensor Optimizer::add(const std::string& name, const std::vector<Index>& shape, Treatment treatment,
-                      Tensor memory) {
-  Trained& array = arrays_.emplace_back(Trained{shard(name, shape, memory), treatment});
+Tensor Optimizer::add(const std::string& name, model::ParameterId id,
+                      const std::vector<Index>& row_shape, Treatment treatment, Tensor memory) {
+  Trained& array = arrays_.emplace_back(Trained{shard(name, id, row_shape, memory), id, treatment});
   const Tensor values = array.value.values;
   if (!training_) return values;
-  device::Device& device = replica_.device;
-  const DType moment_type = options_.moments == "bf16" ? DType::bf16 : DType::f32;
-  array.mean =
-      device.allocate("moments", moment_type, values.rows, values.columns, placement_.moments);
-  array.variance =
-      device.allocate("moments", moment_type, values.rows, values.columns, placement_.moments);
-  array.squares = device.allocate("workspace", DType::f32, values.rows, 1);
+  const auto moment = [&] {
+    return rank_.device.allocate("moments", options_.moments == "bf16" ? DType::bf16 : DType::f32,
+                                 values.rows, values.columns, placement_.moments);
+  };
+  array.mean = moment();
+  if (!uses_muon(treatment)) array.variance = moment();
+  array.squares = rank_.device.allocate("workspace", DType::f32, values.rows, 1);
   return values;
 }
 
@@ -77,52 +94,78 @@ std::vector<Tensor> Optimizer::idle_memory() const {
 
 void Optimizer::clear_moments() const {
   for (const Trained& array : arrays_) {
-    replica_.device.run(kernels::Fill{array.mean});
-    replica_.device.run(kernels::Fill{array.variance});
+    rank_.device.run(kernels::Fill{array.mean});
+    rank_.device.run(kernels::Fill{array.variance});
   }
 }
 
-void Optimizer::step(const Update& update, const std::vector<Gradient>& gradients) const {
-  const device::Device& device = replica_.device;
-  device.run(kernels::Fill{total_squares_});
-  for (std::size_t i = 0; i < arrays_.size(); ++i) {
-    gradients.at(i).square_by_row(arrays_[i].squares);
-    device.run(kernels::AddToTotal{arrays_[i].squares, 1, total_squares_});
-  }
-  device.order(device::Stream::compute, device::Stream::network);
-  replica_.collectives.sum(total_squares_);
-  device.order(device::Stream::network, device::Stream::compute);
-
+kernels::AdamWStep Optimizer::step_of(std::size_t array, const Update& update) const {
+  const auto& [value, id, treatment, mean, variance, squares] = arrays_[array];
   const auto correction = [&](double beta) {
     return 1 / (1 - std::pow(beta, static_cast<double>(update.step)));
   };
+  const double rate = update.rate * treatment.rate_factor;
+  const double beta1 = uses_muon(treatment) ? options_.momentum : options_.beta1;
+  return {
+      .value = value.values,
+      .mean = mean,
+      .variance = variance,
+      .total_squares = total_squares_,
+      .loss_scale = static_cast<float>(update.loss_scale),
+      .clip = static_cast<float>(options_.clip),
+      .beta1 = static_cast<float>(beta1),
+      .beta2 = static_cast<float>(options_.beta2),
+      .one_minus_beta1 = static_cast<float>(1 - beta1),
+      .one_minus_beta2 = static_cast<float>(1 - options_.beta2),
+      .epsilon = static_cast<float>(options_.eps),
+      .step_size = static_cast<float>(uses_muon(treatment) ? rate : rate * correction(beta1)),
+      .variance_correction = static_cast<float>(correction(options_.beta2)),
+      .shrink = static_cast<float>(treatment.decays ? 1 - rate * options_.weight_decay : 1),
+      .rounding = {update.seed, Purpose::rounding, narrow<std::uint32_t>(array),
+                   narrow<std::uint32_t>(update.step)},
+      .first_row = value.rows.held.begin,
+  };
+}
+
+// With no gradient, a zero gains no momentum, and decay leaves it as it is.
+void Optimizer::keep_zeros(std::size_t array, const Gradient& gradient) const {
+  if (gradient.keeps_zeros)
+    rank_.device.run(kernels::CopyZeros{arrays_[array].value.values, gradient.stored});
+}
+
+void Optimizer::step(const Update& update, const std::vector<Gradient>& gradients) const {
+  const device::Device& device = rank_.device;
+  device.run(kernels::Fill{total_squares_});
   for (std::size_t i = 0; i < arrays_.size(); ++i) {
-    const Trained& array = arrays_[i];
-    const double rate = update.rate * array.treatment.rate_factor;
-    gradients[i].apply({
-        .value = array.value.values,
-        .mean = array.mean,
-        .variance = array.variance,
-        .total_squares = total_squares_,
-        .loss_scale = static_cast<float>(update.loss_scale),
-        .clip = static_cast<float>(options_.clip),
-        .beta1 = static_cast<float>(options_.beta1),
-        .beta2 = static_cast<float>(options_.beta2),
-        .one_minus_beta1 = static_cast<float>(1 - options_.beta1),
-        .one_minus_beta2 = static_cast<float>(1 - options_.beta2),
-        .epsilon = static_cast<float>(options_.eps),
-        .step_size = static_cast<float>(rate * correction(options_.beta1)),
-        .variance_correction = static_cast<float>(correction(options_.beta2)),
-        .shrink = static_cast<float>(array.treatment.decays ? 1 - rate * options_.weight_decay : 1),
-        .rounding = {update.seed, Purpose::rounding, narrow<std::uint32_t>(i),
-                     narrow<std::uint32_t>(update.step)},
-        .first_row = array.value.rows.begin,
-    });
+    keep_zeros(i, gradients.at(i));
+    gradients[i].square_by_row(arrays_[i].squares);
+    device.run(kernels::AddToTotal{arrays_[i].value.rows.reported_part(arrays_[i].squares), 1,
+                                   total_squares_});
+  }
+  rank_.grid.world.sum(total_squares_);
+  rank_.grid.world.wait();
+  for (std::size_t i = 0; i < arrays_.size(); ++i) {
+    if (!uses_muon(arrays_[i].treatment)) gradients[i].apply(step_of(i, update));
+  }
+  if (muon_) step_muon(update, gradients);
+}
+
+void Optimizer::step_muon(const Update& update, const std::vector<Gradient>& gradients) const {
+  std::map<model::ParameterId, std::size_t> matrices;
+  for (std::size_t i = 0; i < arrays_.size(); ++i) {
+    if (!uses_muon(arrays_[i].treatment)) continue;
+    matrices[arrays_[i].id] = i;
+    rank_.device.run(kernels::MuonDirection{step_of(i, update), gradients[i].stored});
+  }
+  muon_->run([&](model::ParameterId id) { return gradients[matrices.at(id)].stored; });
+  for (const auto& [id, i] : matrices) {
+    keep_zeros(i, gradients[i]);
+    rank_.device.run(kernels::MuonStep{step_of(i, update), gradients[i].stored});
   }
 }
 
 double Optimizer::gradient_norm(const Update& update) const {
-  return std::sqrt(download_fp64(replica_.device, total_squares_).front()) / update.loss_scale;
+  return std::sqrt(download_fp64(rank_.device, total_squares_).front()) / update.loss_scale;
 }
 
 }  // namespace llmtrain::train

@@ -1,54 +1,107 @@
 #include "train/plan.hpp"
 
-#include <array>
 #include <optional>
+#include <set>
 
 #include <fmt/format.h>
 
 #include "llmtrain/core/console.hpp"
+#include "train/cost_model.hpp"
 #include "train/engine.hpp"
+#include "train/layouts.hpp"
 
 namespace llmtrain::train {
 namespace {
 
 using device::Memory;
 using device::total_bytes;
-
-constexpr std::array recompute_levels{"none", "mlp", "block"};
-constexpr std::array offload_levels{"none", "moments", "state", "all"};
-
-/// Below this, matrix products spend a noticeable time reading their weights.
-Index tokens_for_full_speed(const Machine& machine) {
-  return machine.gpu ? 8192 : std::clamp<Index>(Index{256} * machine.threads, 1024, 8192);
-}
+using parallel::Layout;
 
 /// The buffers of oneDNN, MPI and HDF5, and rows on their way to or from a file.
 constexpr Index host_buffers = Index{96} << 20;
 /// An allowance for the CUDA context, its libraries and NCCL, on the GPU and again on the host.
 constexpr Index gpu_overhead = Index{3} << 29;
 
+/// A plan, as positions in the lists of what is allowed.
+struct Choice {
+  std::size_t layout = 0;
+  Index rows = 1;
+  std::size_t recompute = 0;
+  std::size_t offload = 0;
+  double seconds = 0;
+};
+
+DType working_type(const Job& job, const Machine& machine) {
+  const std::string& precision = job.settings().run.precision;
+  if (precision == "fp32" || (precision == "auto" && !machine.gpu)) return DType::f32;
+  return precision == "fp16" ? DType::f16 : DType::bf16;
+}
+
+Plan plan_of(const Job& job, const Machine& machine, Use use, const Layout& layout,
+             const Choice& choice) {
+  const Settings& settings = job.settings();
+  const auto pinned_from = [&](std::size_t level) {
+    return choice.offload >= level ? Memory::pinned : Memory::device;
+  };
+  return {use,
+          layout,
+          {working_type(job, machine), choice.rows, job.seq_len(), settings.run.precision == "fp8",
+           settings.run.deterministic, static_cast<model::Recompute>(choice.recompute),
+           choice.offload >= 3, job.recipe().rows_per_gradient(settings.schedule.global_batch)},
+          {.values = pinned_from(2), .moments = pinned_from(1)},
+          recompute_levels.at(choice.recompute),
+          offload_levels.at(choice.offload)};
+}
+
+/// Stages in which the rank with the largest shares may need most: the first has most micro-batches
+/// in flight, and the last has the head.
+std::set<int> telling_stages(const Layout& layout) {
+  std::vector<Index> layers(layout.pipeline);
+  for (std::size_t chunk = 0; chunk < layout.chunks.size(); ++chunk)
+    layers[chunk % layers.size()] += layout.chunks[chunk];
+  std::set<int> stages{0, layout.pipeline - 1};
+  Index most = layers.front();
+  for (int stage = 1; stage < layout.pipeline; ++stage) {
+    if (layers[stage] > most) stages.insert(stage);
+    most = std::max(most, layers[stage]);
+  }
+  return stages;
+}
+
 class Planner {
  public:
   Planner(const Job& job, const Machine& machine, Use use)
-      : job_(job), settings_(job.settings()), machine_(machine), use_(use) {}
+      : job_(job),
+        settings_(job.settings()),
+        machine_(machine),
+        use_(use),
+        costs_(job, Speeds::nominal(job, machine, working_type(job, machine)),
+               machine.ranks_per_node, use, count_whole_state(job, machine, use)) {}
 
-  /// The fastest plan that fits so many ranks, keeping to what the deck fixes if `obey_deck`.
-  [[nodiscard]] std::optional<Plan> best(int ranks, bool obey_deck) const {
-    std::optional<Plan> best;
-    for (Plan& plan : candidates(ranks, obey_deck)) {
-      // Counting only adds the cost of offload, so most candidates need not be counted.
-      if (best && relative_time(plan, ranks) >= relative_time(*best, ranks)) continue;
-      count(plan, ranks);
-      if (fits(plan) && (!best || relative_time(plan, ranks) < relative_time(*best, ranks)))
-        best = plan;
+  /// The fastest plan that fits, keeping to what the deck fixes if `obey_deck`.
+  [[nodiscard]] std::optional<Plan> best(const std::vector<Layout>& layouts, bool obey_deck) const {
+    std::vector<Choice> choices = choices_among(layouts, obey_deck);
+    // Nothing in a family fits unless its leanest does, which comes last.
+    using Family = std::pair<std::size_t, std::size_t>;
+    std::map<Family, Choice> leanest;
+    for (const Choice& choice : choices) leanest[{choice.layout, choice.offload}] = choice;
+    std::map<Family, bool> is_hopeless;
+    std::ranges::stable_sort(choices, {}, &Choice::seconds);
+    for (const Choice& choice : choices) {
+      const Family family{choice.layout, choice.offload};
+      if (is_hopeless.contains(family) && is_hopeless[family]) continue;
+      Plan plan = describe(layouts, choice);
+      if (try_to_fit(plan)) return plan;
+      if (is_hopeless.contains(family)) continue;
+      plan = describe(layouts, leanest.at(family));
+      is_hopeless[family] = !try_to_fit(plan);
     }
-    return best;
+    return {};
   }
 
-  [[noreturn]] void refuse_job() const {
-    const int ranks = machine_.grid.layout.ranks();
-    Plan leanest = candidates(ranks, true).back();
-    count(leanest, ranks);
+  [[noreturn]] void refuse_job(const std::vector<Layout>& layouts) const {
+    const int ranks = machine_.world.size();
+    const Plan leanest = leanest_of(layouts);
     const auto need = [](const device::BytesByUse& bytes, Index limit, const char* where) {
       return total_bytes(bytes) <= limit
                  ? ""
@@ -64,66 +117,80 @@ class Planner {
   }
 
  private:
-  /// From the fastest to the leanest.
-  [[nodiscard]] std::vector<Plan> candidates(int ranks, bool obey_deck) const {
-    const bool training = use_ == Use::training;
-    const auto allowed = [&](const std::string& wish, const std::string& level, bool helps) {
-      return obey_deck && wish != "auto" ? level == wish : helps || level == "none";
+  [[nodiscard]] Plan describe(const std::vector<Layout>& layouts, const Choice& choice) const {
+    return plan_of(job_, machine_, use_, layouts[choice.layout], choice);
+  }
+
+  /// For each layout, from the fastest to the leanest.
+  [[nodiscard]] std::vector<Choice> choices_among(const std::vector<Layout>& layouts,
+                                                  bool obey_deck) const {
+    const auto allowed = [&](const std::string& wish, const auto& levels, bool helps) {
+      std::vector<std::size_t> positions;
+      for (std::size_t i = 0; i < levels.size(); ++i) {
+        if (obey_deck && wish != "auto" ? wish == levels.at(i) : helps || i == 0)
+          positions.push_back(i);
+      }
+      return positions;
     };
-    std::vector<Plan> plans;
-    for (const Index rows : micro_batches(ranks, obey_deck)) {
-      for (std::size_t recompute = 0; recompute < recompute_levels.size(); ++recompute) {
-        for (std::size_t offload = 0; offload < offload_levels.size(); ++offload) {
-          if (allowed(settings_.memory.recompute, recompute_levels.at(recompute), training) &&
-              allowed(settings_.memory.offload, offload_levels.at(offload),
-                      machine_.gpu.has_value())) {
-            plans.push_back(describe(rows, recompute, offload));
+    const auto recomputes =
+        allowed(settings_.memory.recompute, recompute_levels, use_ == Use::training);
+    const auto offloads =
+        allowed(settings_.memory.offload, offload_levels, machine_.gpu.has_value());
+    std::vector<Choice> choices;
+    for (std::size_t layout = 0; layout < layouts.size(); ++layout) {
+      for (const Index rows : micro_batches(layouts[layout], obey_deck)) {
+        for (const std::size_t recompute : recomputes) {
+          for (const std::size_t offload : offloads) {
+            Choice& choice = choices.emplace_back(Choice{layout, rows, recompute, offload});
+            choice.seconds = ranking_of(describe(layouts, choice));
           }
         }
       }
     }
-    return plans;
+    return choices;
   }
 
-  [[nodiscard]] std::vector<Index> micro_batches(int ranks, bool obey_deck) const {
+  /// The model is too rough to be believed in a small gain from another axis or more sharding.
+  [[nodiscard]] double ranking_of(const Plan& plan) const {
+    const Layout& layout = plan.layout;
+    const auto axes = static_cast<double>(
+        std::ranges::count_if(std::array{layout.tensor, layout.pipeline, layout.context,
+                                         layout.expert, layout.interleave()},
+                              [](int size) { return size > 1; }));
+    const double complexity = axes + 0.25 * static_cast<double>(layout.shard);
+    return costs_.predict(plan).total() * (1 + 0.02 * complexity) + 0.01 * complexity;
+  }
+
+  [[nodiscard]] std::vector<Index> micro_batches(const Layout& layout, bool obey_deck) const {
     const Index fixed = obey_deck ? settings_.schedule.micro_batch.value_or(0) : 0;
-    Index rows = fixed > 0 ? fixed : divide_up(tokens_for_full_speed(machine_), job_.seq_len());
+    const Index full_speed = CostModel::tokens_for_full_speed(machine_) * layout.context;
+    Index rows = fixed > 0 ? fixed : divide_up(full_speed, job_.seq_len());
     rows = std::min(rows,
                     divide_up(Index{1} << 24, job_.seq_len()));  // tokens are numbered in 32 bits
-    if (use_ == Use::training)
-      rows = std::min(
-          rows, divide_up(job_.recipe().rows_per_gradient(settings_.schedule.global_batch), ranks));
+    if (use_ == Use::training) {
+      rows =
+          std::min(rows, divide_up(job_.recipe().rows_per_gradient(settings_.schedule.global_batch),
+                                   layout.row_groups()));
+    }
     std::vector<Index> sizes{rows};
     while (fixed == 0 && sizes.back() > 1) sizes.push_back(sizes.back() / 2);
     return sizes;
   }
 
-  [[nodiscard]] Plan describe(Index rows, std::size_t recompute, std::size_t offload) const {
-    const std::string& precision = settings_.run.precision;
-    DType type = precision == "fp16" ? DType::f16 : DType::bf16;
-    if (precision == "fp32" || (precision == "auto" && !machine_.gpu)) type = DType::f32;
-    const auto pinned_from = [&](std::size_t level) {
-      return offload >= level ? Memory::pinned : Memory::device;
-    };
-    return {use_,
-            {type, rows, job_.seq_len(), precision == "fp8", settings_.run.deterministic,
-             static_cast<model::Recompute>(recompute), offload >= 3},
-            {.values = pinned_from(2), .moments = pinned_from(1)},
-            recompute_levels.at(recompute),
-            offload_levels.at(offload)};
-  }
-
-  void count(Plan& plan, int ranks) const {
-    const auto engine = Engine::counted(job_, machine_, {ranks}, plan);
-    plan.on_device = engine->device->bytes_by_use();
-    plan.on_device["libraries"] =
-        machine_.gpu ? gpu_overhead : machine_.program_bytes + host_buffers;
-    device::BytesByUse& host = machine_.gpu ? plan.on_host : plan.on_device;
+  /// Records the memory of the stage's first rank, if that needs more than the plan has noted.
+  void count(Plan& plan, int stage) const {
+    const int ranks = plan.layout.ranks();
+    const auto engine = Engine::counted(job_, machine_, plan, stage * ranks / plan.layout.pipeline);
+    device::BytesByUse on_device = engine->device->bytes_by_use();
+    device::BytesByUse on_host;
+    on_device["libraries"] = machine_.gpu ? gpu_overhead : machine_.program_bytes + host_buffers;
     for (const auto& [use, bytes] : engine->device->bytes_by_use(Memory::pinned))
-      host[use] += bytes;
+      (machine_.gpu ? on_host : on_device)[use] += bytes;
     if (machine_.gpu)
-      plan.on_host["libraries"] =
+      on_host["libraries"] =
           gpu_overhead + (machine_.uses_nccl || ranks == 1 ? 0 : largest_gradient());
+    if (total_bytes(on_device) > total_bytes(plan.on_device)) plan.on_device = on_device;
+    if (total_bytes(on_host) > total_bytes(plan.on_host)) plan.on_host = on_host;
   }
 
   /// Without NCCL, a whole matrix passes through the host.
@@ -139,33 +206,36 @@ class Planner {
            total_bytes(plan.on_host) <= machine_.host_memory_bytes;
   }
 
-  /// An update's time over the ideal one. The constants are estimates; they only rank the plans.
-  [[nodiscard]] double relative_time(const Plan& plan, int ranks) const {
-    constexpr std::array recomputed_share{0.0, 0.14, 0.26};
-    constexpr double flops_per_bus_byte = 500e12 / 25e9;
-    const auto tokens = static_cast<double>(plan.shape.rows * plan.shape.seq_len);
-    const double small_products =
-        0.04 * std::max(0.0, static_cast<double>(tokens_for_full_speed(machine_)) / tokens - 1);
-    const double update_tokens =
-        static_cast<double>(settings_.schedule.global_batch * job_.seq_len()) / ranks;
-    double bus_bytes = 0;
-    for (const auto& [use, bytes] : plan.on_host) {
-      if (use == "libraries") continue;
-      // State crosses about three times an update; activations twice a micro-batch, mostly hidden.
-      bus_bytes +=
-          static_cast<double>(bytes) * (use == "activations" ? 0.5 * update_tokens / tokens : 3);
-    }
-    return 1 + recomputed_share.at(static_cast<std::size_t>(plan.shape.recompute)) +
-           small_products + bus_bytes * flops_per_bus_byte / (update_tokens * flops_per_token_);
+  bool try_to_fit(Plan& plan) const {
+    if (costs_.least_bytes(plan) > static_cast<double>(machine_.memory_bytes)) return false;
+    return std::ranges::all_of(telling_stages(plan.layout), [&](int stage) {
+      count(plan, stage);
+      return fits(plan);
+    });
+  }
+
+  /// Only roughly, since most plans are not counted.
+  [[nodiscard]] Plan leanest_of(const std::vector<Layout>& layouts) const {
+    const auto least = std::ranges::min_element(layouts, {}, [&](const Layout& layout) {
+      return std::pair{costs_.least_bytes(plan_of(job_, machine_, use_, layout, {})),
+                       -layout.tensor};
+    });
+    Plan plan = describe({*least}, choices_among({*least}, true).back());
+    for (const int stage : telling_stages(plan.layout)) count(plan, stage);
+    return plan;
   }
 
   [[nodiscard]] std::string what_would_fit(const Plan& leanest) const {
-    const int ranks = machine_.grid.layout.ranks();
-    if (const auto plan = best(ranks, false)) {
+    const int ranks = machine_.world.size();
+    const auto layouts_on = [&](int count) {
+      return Layouts(job_, count, machine_.ranks_per_node);
+    };
+    if (const auto plan = best(layouts_on(ranks).all(), false)) {
       return fmt::format(
           "it would fit with schedule.micro_batch = {}, memory.recompute = '{}' and memory.offload "
-          "= '{}'",
-          plan->shape.rows, plan->recompute, plan->offload);
+          "= '{}'{}",
+          plan->shape.rows, plan->recompute, plan->offload,
+          ranks == 1 ? "" : ", in the layout " + plan->layout.describe());
     }
     std::vector<std::string> remedies;
     if (Plan halved = leanest; settings_.optimizer.moments == "fp32") {
@@ -173,7 +243,7 @@ class Planner {
       if (fits(halved)) remedies.emplace_back("with optimizer.moments = 'bf16'");
     }
     for (int more = 2 * ranks; more <= 4096; more *= 2) {
-      if (!best(more, true)) continue;
+      if (!fits(leanest_of(layouts_on(more).all()))) continue;
       remedies.push_back(fmt::format("on {} ranks with that much each", more));
       break;
     }
@@ -181,20 +251,24 @@ class Planner {
       remedies.emplace_back("with more host memory");
     if (!remedies.empty()) return fmt::format("it would fit {}", fmt::join(remedies, ", or "));
     return fmt::format(
-        "no number of ranks would do, since each holds the whole model; use {}{}devices with more "
-        "memory",
-        leanest.shape.type == DType::f32 ? "run.precision = 'bf16', or " : "",
-        job_.recipe().objective().distillation > 0 ? "no distillation, or " : "");
+        "no number of ranks would do; use {}shorter rows, or devices with more memory",
+        leanest.shape.type == DType::f32 ? "run.precision = 'bf16', " : "");
   }
 
   const Job& job_;
   const Settings& settings_;
   const Machine& machine_;
   Use use_;
-  double flops_per_token_ = job_.flops_per_token();
+  CostModel costs_;
 };
 
 }  // namespace
+
+device::BytesByUse count_whole_state(const Job& job, const Machine& machine, Use use) {
+  const Layout alone{.chunks = {job.base().config().layers}};
+  return Engine::counted(job, machine, plan_of(job, machine, use, alone, {}), 0)
+      ->device->bytes_by_use();
+}
 
 Plan make_plan(const Job& job, const Machine& machine, Use use) {
   const auto unaligned = [](const model::Parameter& p) {
@@ -206,9 +280,13 @@ Plan make_plan(const Job& job, const Machine& machine, Use use) {
         "run.precision",
         "a GPU's FP8 products need layer sizes that are multiples of 16; use 'bf16'");
   }
+  const Layouts layouts(job, machine.world.size(), machine.ranks_per_node);
+  // A run's deck must also score and export on fewer ranks than it trains on.
+  const std::vector<Layout> allowed =
+      use == Use::training || layouts.suit_deck() ? layouts.by_deck() : layouts.all();
   const Planner planner(job, machine, use);
-  const std::optional<Plan> plan = planner.best(machine.grid.layout.ranks(), /*obey_deck=*/true);
-  if (!plan) planner.refuse_job();
+  const std::optional<Plan> plan = planner.best(allowed, /*obey_deck=*/true);
+  if (!plan) planner.refuse_job(allowed);
   return *plan;
 }
 

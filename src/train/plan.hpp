@@ -14,18 +14,23 @@ enum class Use {
 /// The choices that a deck leaves open, and the memory that follows from them.
 struct Plan {
   Use use = Use::training;
+  parallel::Layout layout;
   Network::Shape shape;
   Optimizer::Placement placement;
-  std::string recompute = "none";  ///< as the deck spells them
-  std::string offload = "none";
+  std::string_view recompute = "none";  ///< as the deck spells them
+  std::string_view offload = "none";
 
-  /// On the rank with the largest shards. A CPU has only one memory, so all counts as the device's.
+  /// On the rank that needs most. A CPU has only one memory, so all counts as the device's.
   device::BytesByUse on_device;
   device::BytesByUse on_host;
 };
 
-/// Picks the fastest micro-batch, recomputation and offload that fit, by building an Engine on a
-/// device that only counts. A job that cannot fit is refused, with what would.
+/// Picks the layout, micro-batch, recomputation and offload that the cost model finds fastest among
+/// those that fit, which it learns by building an Engine on a device that only counts. A job that
+/// cannot fit is refused, with what would.
 Plan make_plan(const Job& job, const Machine& machine, Use use);
+
+/// The bytes of a whole run's state, by use, as one rank would hold it.
+device::BytesByUse count_whole_state(const Job& job, const Machine& machine, Use use);
 
 }  // namespace llmtrain::train

@@ -8,8 +8,8 @@ namespace llmtrain::train {
 
 void print_model(const Job& job) {
   const model::Config& config = job.base().config();
-  say("model: {} ({}, {} layers of width {}, {} parameters{})", job.settings().model.path,
-      config.family, config.layers, config.width, format_count(job.base().parameters().elements()),
+  say("model: {} ({}, {} layers of width {}, {} parameters{})", job.base().name(), config.family,
+      config.layers, config.width, format_count(job.base().parameters().elements()),
       job.settings().model.init == "random" ? ", random weights" : "");
 }
 
@@ -18,7 +18,7 @@ void print_layout(const Machine& machine, const Plan& plan) {
       fmt::format("cpu ({} thread{})", machine.threads, machine.threads == 1 ? "" : "s");
   if (machine.kind() == device::Kind::rehearsal) device += ", rehearsing a GPU";
   if (machine.gpu) device = fmt::format("cuda ({})", machine.gpu->name);
-  const parallel::Layout& layout = machine.grid.layout;
+  const parallel::Layout& layout = plan.layout;
   const char* transport = machine.uses_nccl ? ", over NCCL" : ", over MPI";
   say("device: {}; precision: {}; ranks: {}; layout: {}{}", device,
       plan.shape.fp8 ? "fp8" : name_of(plan.shape.type), layout.ranks(), layout.describe(),
@@ -27,12 +27,14 @@ void print_layout(const Machine& machine, const Plan& plan) {
       plan.recompute, plan.offload);
 }
 
-void print_idle_ranks(const Job& job, const Machine& machine) {
-  const Index rows = job.recipe().rows_per_gradient(job.settings().schedule.global_batch);
-  const int ranks = machine.grid.layout.data;
-  if (rows >= ranks) return;
+void print_idle_ranks(const Machine& machine, const Plan& plan) {
+  const parallel::Layout& layout = plan.layout;
+  if (machine.ranks_per_node % layout.tensor != 0)
+    say("note: tensor groups of {} reach across nodes, which is slow", layout.tensor);
+  const Index idle = layout.row_groups() - plan.shape.gradient_rows;
+  if (idle <= 0) return;
   say("note: {} of {} ranks have no row to work on, since a gradient is summed over only {}",
-      ranks - rows, ranks, rows);
+      idle * layout.ranks() / layout.row_groups(), layout.ranks(), plan.shape.gradient_rows);
 }
 
 void print_memory(const Plan& plan) {

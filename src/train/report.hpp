@@ -10,7 +10,7 @@ namespace llmtrain::train {
 
 void print_model(const Job& job);
 void print_layout(const Machine& machine, const Plan& plan);
-void print_idle_ranks(const Job& job, const Machine& machine);
+void print_idle_ranks(const Machine& machine, const Plan& plan);
 void print_memory(const Plan& plan);
 
 /// "loss=2.345678 perplexity=10.4403 tokens=12345"

@@ -4,52 +4,51 @@ namespace llmtrain::train {
 
 using device::Stream;
 
-SavedActivations::SavedActivations(device::Device& device, const model::Config& config,
-                                   const model::Capacity& capacity, model::Recompute recompute,
-                                   bool offload)
-    : device_(device), recompute_(recompute) {
+SavedActivations::SavedActivations(device::Device& device, const model::Decoder& decoder,
+                                   Index blocks, model::Recompute recompute, bool offload,
+                                   const model::BlockSlot* shared)
+    : device_(&device) {
   // A block reads one slot and writes the next one's input, while a third is being copied.
-  const Index resident = offload ? std::min<Index>(config.layers, 3) : config.layers;
-  slots_.push_back({model::BlockSlot(device, config, capacity)});
-  if (!capacity.backward) return;
-  const model::BlockSlot first = slot(0);
+  const Index resident = offload ? std::min<Index>(blocks, 3) : blocks;
+  device::Arena memory(device, "activations", {});
+  const model::BlockSlot first(memory, decoder, recompute, shared);
+  slots_.push_back({first});
   for (Index i = 1; i < resident; ++i)
-    slots_.push_back({model::BlockSlot(device, config, capacity, recompute, &first)});
-  on_host_.resize(config.layers - resident);
+    slots_.push_back({model::BlockSlot(memory, decoder, recompute, &first)});
+  on_host_.resize(blocks - resident);
   for (std::vector<Tensor>& copies : on_host_) {
-    for (const Tensor& kept : first.kept(recompute)) {
+    for (const Tensor& kept : first.kept) {
       copies.push_back(device.allocate("activations", kept.type, kept.rows, kept.columns,
                                        device::Memory::pinned));
     }
   }
 }
 
-const model::BlockSlot& SavedActivations::acquire(Index layer) {
-  Slot& own = slots_[layer % std::ssize(slots_)];
-  device_.wait(Stream::compute, std::exchange(own.copied, {}));
+const model::BlockSlot& SavedActivations::acquire(Index block) {
+  Slot& own = slots_[block % std::ssize(slots_)];
+  device_->wait(Stream::compute, std::exchange(own.copied, {}));
   return own.tensors;
 }
 
-void SavedActivations::forward_done(Index layer) {
-  if (layer < std::ssize(on_host_)) transfer(layer, Direction::to_host);
+void SavedActivations::forward_done(Index block, Index blocks) {
+  if (block + std::ssize(slots_) < blocks) transfer(block, Direction::to_host);
 }
 
-void SavedActivations::backward_done(Index layer) {
-  if (layer >= std::ssize(slots_)) transfer(layer - std::ssize(slots_), Direction::to_device);
+void SavedActivations::backward_done(Index block) {
+  if (block >= std::ssize(slots_)) transfer(block - std::ssize(slots_), Direction::to_device);
 }
 
-void SavedActivations::transfer(Index layer, Direction direction) {
-  Slot& own = slots_[layer % std::ssize(slots_)];
-  device_.order(Stream::compute, Stream::copy);
-  const std::vector<Tensor> resident = own.tensors.kept(recompute_);
-  for (std::size_t i = 0; i < resident.size(); ++i) {
-    Tensor from = resident[i];
-    Tensor to = on_host_[layer][i];
+void SavedActivations::transfer(Index block, Direction direction) {
+  Slot& own = slots_[block % std::ssize(slots_)];
+  device_->order(Stream::compute, Stream::copy);
+  for (std::size_t i = 0; i < own.tensors.kept.size(); ++i) {
+    Tensor from = own.tensors.kept[i];
+    Tensor to = on_host_[block][i];
     if (direction == Direction::to_device) std::swap(from, to);
-    device_.copy(from, to, Stream::copy);
-    device_.discard(from, Stream::copy);
+    device_->copy(from, to, Stream::copy);
+    device_->discard(from, Stream::copy);
   }
-  own.copied = device_.record(Stream::copy);
+  own.copied = device_->record(Stream::copy);
 }
 
 }  // namespace llmtrain::train

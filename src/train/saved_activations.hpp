@@ -6,22 +6,25 @@
 
 namespace llmtrain::train {
 
-/// The blocks' slots between a forward and a backward pass. With offload, the layers take turns in
-/// a few slots, and what they keep travels to the host and back on the copy stream.
+/// The slots of some consecutive blocks, numbered from 0, between a forward and a backward pass.
+/// With offload, the blocks take turns in a few slots, and what they keep travels to the host and
+/// back on the copy stream.
 class SavedActivations {
  public:
-  SavedActivations(device::Device& device, const model::Config& config,
-                   const model::Capacity& capacity, model::Recompute recompute, bool offload);
+  /// What is recomputed lies in the memory of `shared`, if that is given.
+  SavedActivations(device::Device& device, const model::Decoder& decoder, Index blocks,
+                   model::Recompute recompute, bool offload, const model::BlockSlot* shared);
 
-  [[nodiscard]] const model::BlockSlot& slot(Index layer) const {
-    return slots_[layer % std::ssize(slots_)].tensors;
+  [[nodiscard]] const model::BlockSlot& slot(Index block) const {
+    return slots_[block % std::ssize(slots_)].tensors;
   }
 
-  /// The layer's slot, for work that is queued from now on.
-  const model::BlockSlot& acquire(Index layer);
+  /// The block's slot, for work that is queued from now on.
+  const model::BlockSlot& acquire(Index block);
 
-  void forward_done(Index layer);
-  void backward_done(Index layer);
+  /// `blocks` is how many this pass has.
+  void forward_done(Index block, Index blocks);
+  void backward_done(Index block);
 
  private:
   struct Slot {
@@ -30,12 +33,11 @@ class SavedActivations {
   };
 
   enum class Direction { to_host, to_device };
-  void transfer(Index layer, Direction direction);
+  void transfer(Index block, Direction direction);
 
-  const device::Device& device_;
-  model::Recompute recompute_;
+  const device::Device* device_;
   std::vector<Slot> slots_;
-  std::vector<std::vector<Tensor>> on_host_;  ///< for each layer that must give up its slot
+  std::vector<std::vector<Tensor>> on_host_;  ///< for each block that must give up its slot
 };
 
 }  // namespace llmtrain::train

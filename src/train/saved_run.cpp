@@ -30,7 +30,7 @@ std::optional<Index> wanted_step(const Job& job, const RunFolder& folder,
 
 /// Loads checkpoint.step, or the newest checkpoint.
 void load_state(Job& job, const Machine& machine, const RunFolder& folder, LoadedState& state) {
-  const parallel::Communicator& world = machine.grid.world;
+  const parallel::Communicator& world = machine.world;
   const auto load = [&](const CheckpointReader& checkpoint) {
     if (!state.engine) {
       check_same_model(job, identify(job, nullptr, world), checkpoint);

@@ -1,6 +1,17 @@
 #include "llmtrain/train/settings.hpp"
 
+#include "llmtrain/parallel/layout.hpp"
+
 namespace llmtrain::train {
+namespace {
+
+std::vector<std::string> or_auto(std::span<const char* const> levels) {
+  std::vector<std::string> choices{"auto"};
+  choices.insert(choices.end(), levels.begin(), levels.end());
+  return choices;
+}
+
+}  // namespace
 
 void RunOptions::declare(deck::Schema& schema) {
   schema.key("run.dir", dir)
@@ -63,6 +74,15 @@ void RunOptions::validate(const deck::Schema& schema) const {
 }
 
 void OptimizerOptions::declare(deck::Schema& schema) {
+  schema.key("optimizer.kind", kind)
+      .one_of({"adamw", "muon"})
+      .help(
+          "'muon' orthogonalises the steps of the blocks' matrices, and leaves the rest to AdamW, "
+          "at the same rate and decay.");
+  schema.key("optimizer.momentum", momentum)
+      .at_least(0)
+      .below(1)
+      .help("Muon's decay of the mean gradient.");
   schema.key("optimizer.beta1", beta1)
       .at_least(0)
       .below(1)
@@ -89,6 +109,52 @@ void OptimizerOptions::declare(deck::Schema& schema) {
 }
 
 void ParallelOptions::declare(deck::Schema& schema) {
+  const auto group = [&](const std::string& name, std::optional<Index>& size, const char* help) {
+    schema.key("parallel." + name, size)
+        .at_least(1)
+        .at_most(1 << 20)
+        .restart_may_change()
+        .derived_default("planned; 1 if another of the four is given")
+        .help(help);
+  };
+  group("tensor", tensor, "The ranks that divide each layer's heads, MLP and vocabulary.");
+  group("pipeline", pipeline, "The stages that divide the layers.");
+  group("context", context, "The ranks that divide each row's tokens.");
+  group("expert", expert, "The ranks that divide the experts. Each takes rows of its own.");
+  schema.key("parallel.interleave", interleave)
+      .at_least(1)
+      .at_most(4096)
+      .restart_may_change()
+      .derived_default("planned")
+      .help("The chunks of layers that each stage takes. More shorten the pipeline's idle time.");
+  schema.key("parallel.stage_layers", stage_layers)
+      .at_least(1)
+      .at_most(4096)
+      .restart_may_change()
+      .derived_default("balanced, counting the head")
+      .help("The number of layers in each chunk, from the first on.");
+  schema.key("parallel.shard", shard)
+      .one_of(or_auto(parallel::shard_names))
+      .restart_may_change()
+      .help(
+          "What the replicas of a parameter divide: the trained state and its moments, the "
+          "gradients too, or also the weights. 'hybrid' divides those two only within a node.");
+  schema.key("parallel.shard_degree", shard_degree)
+      .at_least(1)
+      .at_most(1 << 20)
+      .restart_may_change()
+      .derived_default("the replicas on a node")
+      .help("The size of the groups of hybrid sharding, which it implies.");
+  schema.key("parallel.node_bandwidth", node_bandwidth)
+      .above(0)
+      .restart_may_change()
+      .derived_default("300 for GPUs, 5 for CPUs")
+      .help("For the planner: the GB/s that a rank sends to others on its node.");
+  schema.key("parallel.network_bandwidth", network_bandwidth)
+      .above(0)
+      .restart_may_change()
+      .derived_default("40 for GPUs, 5 for CPUs")
+      .help("For the planner: the GB/s that a rank sends to other nodes.");
   schema.key("parallel.timeout_minutes", timeout_minutes)
       .above(0)
       .restart_may_change()
@@ -97,13 +163,13 @@ void ParallelOptions::declare(deck::Schema& schema) {
 
 void MemoryOptions::declare(deck::Schema& schema) {
   schema.key("memory.recompute", recompute)
-      .one_of({"auto", "none", "mlp", "block"})
+      .one_of(or_auto(recompute_levels))
       .restart_may_change()
       .help(
           "What the backward pass computes again instead of keeping: the MLP's input product, or "
           "the whole block. It changes no bit.");
   schema.key("memory.offload", offload)
-      .one_of({"auto", "none", "moments", "state", "all"})
+      .one_of(or_auto(offload_levels))
       .restart_may_change()
       .help(
           "What lives in pinned host memory: the moments, the trained state too, or also the saved "

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include <fmt/format.h>
+
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"
 #include "train/loss_scale.hpp"
@@ -14,28 +16,26 @@ double gibibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 30); }
 
 }  // namespace
 
-Stepper::Stepper(const Job& job, const parallel::Communicator& ranks, Engine& engine,
-                 const RunData& data, Index updates, double peak_flops)
+Stepper::Stepper(const Job& job, Engine& engine, const RunData& data, Index updates,
+                 const Peaks& peaks)
     : job_(job),
-      ranks_(ranks),
+      ranks_(engine.rank.world()),
       engine_(engine),
       data_(data),
       updates_(updates),
       flops_per_token_(job.flops_per_token()),
-      peak_flops_(peak_flops) {}
+      peaks_(peaks) {}
 
-double Stepper::count_targets(Range rows) const {
-  const Range own = ranks_.share(rows);
-  data::Batch batch;
-  double targets = 0;
-  ranks_.agree([&] {
-    for (Index row = own.begin; row < own.end; ++row) {
-      batch.clear();
-      data_.train->append(row, batch);
-      targets = std::accumulate(batch.loss_weights.begin(), batch.loss_weights.end(), targets);
-    }
-  });
-  return ranks_.sum_of(targets);
+Series Stepper::take_traffic() const {
+  Series series;
+  std::vector<double> values;
+  for (const auto& [axis, traffic] : engine_.grid->take_traffic()) {
+    series.insert(series.end(), {{"bytes_sent_" + axis, 0}, {"seconds_waited_" + axis, 0}});
+    values.insert(values.end(), {traffic.bytes_sent, traffic.seconds_waited});
+  }
+  ranks_.sum(values);
+  for (std::size_t i = 0; i < values.size(); ++i) series[i].second = values[i] / ranks_.size();
+  return series;
 }
 
 Index Stepper::memory_in_use() const {
@@ -45,10 +45,12 @@ Index Stepper::memory_in_use() const {
 
 Stepper::Outcome Stepper::attempt(const Update& update) {
   Outcome outcome;
-  engine_.device->without_waiting([&] {
+  const auto queue = [&] {
     engine_.totals.clear();
     outcome.series = engine_.recipe->update(update);
-  });
+  };
+  // Only a mixture of experts waits for the device, to learn the sizes of its products.
+  job_.base().config().experts.count > 0 ? queue() : engine_.device->without_waiting(queue);
   engine_.device->synchronize();
   outcome.gradient_norm = engine_.optimizer.gradient_norm(update);
   for (const auto& [name, value] : engine_.totals.read()) {
@@ -62,12 +64,19 @@ Stepper::Outcome Stepper::attempt(const Update& update) {
 }
 
 void Stepper::advance(Position& position) {
+  engine_.device->synchronize();
+  engine_.grid->take_traffic();  // that of validation
   const Stopwatch clock;
   const ScheduleOptions& schedule = job_.settings().schedule;
   const Index step = position.step + 1;
   const Range rows{position.rows, position.rows + schedule.global_batch};
-  Update update{step, updates_,           schedule.rate(step, updates_), job_.seed(), *data_.train,
-                rows, count_targets(rows)};
+  Update update{step,
+                updates_,
+                schedule.rate(step, updates_),
+                job_.seed(),
+                *data_.train,
+                rows,
+                count_targets(*data_.train, rows, ranks_)};
   const bool scales_loss = engine_.network.type() == DType::f16;
   if (scales_loss)
     update.loss_scale =
@@ -96,17 +105,30 @@ void Stepper::advance(Position& position) {
                 {"grad_norm", result.gradient_norm},
                 {"tokens", position.tokens},
                 {"tokens_per_second", speed}};
-  series.insert(series.end(), result.series.begin(), result.series.end());
-  std::ranges::copy(data_.series(position.rows), std::back_inserter(series));
+  const Series speeds = engine_.recipe->rates(
+      speed / ranks_.size(), peaks_.data_sheet.value_or(peaks_.measured / ranks_.size()));
+  traffic_ = take_traffic();
+  for (const Series& more : {result.series, data_.series(position.rows), speeds, traffic_})
+    series.insert(series.end(), more.begin(), more.end());
   position.log.add("train", step, series);
 
   if (update.targets == 0) return say("step {} skipped: none of its tokens carries loss", step);
-  if (step % job_.settings().run.log_every != 0 && step != updates_) return;
-  say("step {} loss={:.6f} lr={:.3e} grad_norm={:.4g} tokens/s={:.0f} peak={:.0f}% "
+  if (step % job_.settings().run.log_every == 0 || step == updates_)
+    print_step(update, result, speeds);
+}
+
+void Stepper::print_step(const Update& update, const Outcome& outcome, const Series& speeds) const {
+  const double speed = static_cast<double>(tokens_per_update()) / seconds_.back();
+  std::string more;
+  for (const auto& [name, value] : speeds) more += fmt::format(" {}={:.3g}", name, value);
+  double waited = 0;
+  for (const auto& [name, value] : traffic_) waited += name.starts_with("seconds") ? value : 0;
+  if (!traffic_.empty()) more += fmt::format(" waiting={:.0f}%", 100 * waited / seconds_.back());
+  say("step {} loss={:.6f} lr={:.3e} grad_norm={:.4g} tokens/s={:.0f} peak={:.0f}%{} "
       "memory={:.2f}GiB left={}",
-      step, result.loss, update.rate, result.gradient_norm, speed,
-      100 * speed * flops_per_token_ / peak_flops_, gibibytes(memory_in_use()),
-      format_duration(static_cast<double>(updates_ - step) * seconds_per_update()));
+      update.step, outcome.loss, update.rate, outcome.gradient_norm, speed,
+      100 * speed * flops_per_token_ / peaks_.measured, more, gibibytes(memory_in_use()),
+      format_duration(static_cast<double>(updates_ - update.step) * seconds_per_update()));
 }
 
 double Stepper::seconds_per_update() const {
@@ -120,8 +142,11 @@ double Stepper::seconds_per_update() const {
 void Stepper::print_summary() const {
   const double speed = static_cast<double>(tokens_per_update()) / seconds_per_update();
   const Index memory = ranks_.sum_of(memory_in_use());
+  std::vector<std::string> pairs;
+  for (const auto& [name, value] : traffic_) pairs.push_back(fmt::format("{}={:.4g}", name, value));
+  if (!pairs.empty()) say("last update, mean of the ranks: {}", fmt::join(pairs, " "));
   say("tokens_per_second={:.1f} gflops={:.1f} peak_gflops={:.1f} memory_gib={:.2f}", speed,
-      speed * flops_per_token_ / 1e9, peak_flops_ / 1e9, gibibytes(memory));
+      speed * flops_per_token_ / 1e9, peaks_.measured / 1e9, gibibytes(memory));
 }
 
 }  // namespace llmtrain::train

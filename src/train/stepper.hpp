@@ -12,9 +12,13 @@ namespace llmtrain::train {
 /// Takes a run's updates one at a time, timing, logging and printing each.
 class Stepper {
  public:
-  /// `peak_flops` is the machine's best rate of matrix products.
-  Stepper(const Job& job, const parallel::Communicator& ranks, Engine& engine, const RunData& data,
-          Index updates, double peak_flops);
+  /// FLOP/s of matrix products.
+  struct Peaks {
+    double measured;                   ///< on all ranks together
+    std::optional<double> data_sheet;  ///< of one
+  };
+
+  Stepper(const Job& job, Engine& engine, const RunData& data, Index updates, const Peaks& peaks);
 
   /// Collective.
   void advance(Position& position);
@@ -34,7 +38,9 @@ class Stepper {
 
   /// The state changes only if the gradient is finite.
   Outcome attempt(const Update& update);
-  [[nodiscard]] double count_targets(Range rows) const;
+  /// Collective. Means over the ranks.
+  [[nodiscard]] Series take_traffic() const;
+  void print_step(const Update& update, const Outcome& outcome, const Series& speeds) const;
   [[nodiscard]] Index tokens_per_update() const {
     return job_.settings().schedule.global_batch * job_.seq_len();
   }
@@ -46,7 +52,8 @@ class Stepper {
   const RunData& data_;
   Index updates_;
   double flops_per_token_;
-  double peak_flops_;
+  Peaks peaks_;
+  Series traffic_;  ///< of the last update
   std::vector<double> seconds_;
 };
 

@@ -27,7 +27,7 @@ class Training {
     print_layout(machine_, plan_);
     print_model(job);
     print_memory(plan_);
-    print_idle_ranks(job, machine_);
+    print_idle_ranks(machine_, plan_);
   }
 
   void benchmark() {
@@ -108,7 +108,8 @@ class Training {
     engine_ = Engine::start(job_, machine_, plan_);
     engine_->recipe->load_frozen();
     engine_->network.load_teacher();
-    stepper_.emplace(job_, machine_.grid.data, *engine_, *data_, updates_, peak_flops);
+    stepper_.emplace(job_, *engine_, *data_, updates_,
+                     Stepper::Peaks{peak_flops, machine_.data_sheet_rate()});
   }
 
   void initialise() {
@@ -213,7 +214,7 @@ class Training {
   }
 
   void write_log() {
-    world_.on_root([&] { position_.log.write(folder_ / "log.h5", machine_.grid.layout); });
+    world_.on_root([&] { position_.log.write(folder_ / "log.h5", plan_.layout); });
     since_log_ = {};
   }
 
@@ -261,7 +262,6 @@ class Training {
 
 ExitStatus run_training(Job& job, const parallel::Communicator& world,
                         const std::string& eval_command) {
-  job.settings().run.validate(job.schema());
   if (job.settings().checkpoint.step && !job.settings().run.from) {
     job.schema().refuse("checkpoint.step",
                         "it applies to eval and export, and to run.from; training continues from "

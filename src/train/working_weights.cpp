@@ -2,59 +2,99 @@
 
 namespace llmtrain::train {
 
-using device::Stream;
+using model::ParameterId;
 
-WorkingWeights::WorkingWeights(const Replica& replica, const model::Parameters& parameters,
-                               DType type, bool fp8)
-    : replica_(replica) {
-  for (const model::Parameter& parameter : parameters.all) {
-    Entry& entry = entries_.emplace_back(
-        Entry{replica.device.allocate("weights", type, parameter.rows, parameter.columns)});
-    if (fp8 && parameter.role == model::Role::matrix) {
-      entry.fp8_memory.emplace(replica.device, "FP8 weights", DType::e4m3, parameter.rows,
-                               parameter.columns);
+WorkingWeights::WorkingWeights(const Rank& rank, Regrouping& regrouping, DType type, bool fp8,
+                               const model::ParameterFilter& which, WorkingWeights* others)
+    : rank_(rank), regrouping_(regrouping), others_(others) {
+  const model::Parameters& parameters = rank.sharding.parameters();
+  const std::string use = others == nullptr ? "weights" : "frozen weights";
+  entries_.resize(parameters.size());
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    const Sharding::Part& part = rank.sharding[id];
+    if (!part.is_held || !which(parameters[id])) continue;
+    const auto make_window = [&](const std::string& window_use) {
+      Window window{rank.device.allocate(window_use, type, part.rows, part.columns)};
+      if (fp8 && parameters[id].role == model::Role::matrix)
+        window.fp8_memory.emplace(rank.device, "FP8 weights", DType::e4m3, part.rows, part.columns);
+      return window;
+    };
+    Entry& entry = entries_[id];
+    if (is_sharded(id)) {
+      entry.window = &passing_.of(parameters[id], [&] { return make_window("gathered"); });
+      entry.inner = rank.device.allocate(use, type, part.inner.size(), part.columns);
+    } else {
+      entry.window = &lasting_.emplace_back(make_window(use));
+      entry.inner = entry.window->whole.row_range(part.inner);
     }
   }
 }
 
-WorkingWeights::WorkingWeights(const Replica& replica, const model::Parameters& parameters,
-                               DType type, const model::ParameterFilter& which,
-                               model::Weights& others)
-    : replica_(replica), others_(&others) {
-  for (const model::Parameter& parameter : parameters.all) {
-    Entry& entry = entries_.emplace_back();
-    if (which(parameter))
-      entry.whole =
-          replica.device.allocate("frozen weights", type, parameter.rows, parameter.columns);
+bool WorkingWeights::is_sharded(ParameterId id) const {
+  return rank_.grid.layout.shards_weights() && rank_.replicas(id).inner.ranks().size() > 1;
+}
+
+Tensor WorkingWeights::shard(ParameterId id) const {
+  const Sharding::Part& part = rank_.sharding[id];
+  return entries_[id].inner.row_range(part.shard.shifted(-part.inner.begin));
+}
+
+Tensor WorkingWeights::own(ParameterId id) {
+  if (entries_[id].window == nullptr) return regrouping_.own_rows(id);
+  rank_.replicas(id).either().wait(std::exchange(entries_[id].shared, {}));
+  return rank_.sharding[id].is_direct ? shard(id) : regrouping_.own_rows(id);
+}
+
+void WorkingWeights::share(ParameterId id) {
+  Entry& entry = entries_[id];
+  if (entry.window == nullptr) return;
+  if (!rank_.sharding[id].is_direct) regrouping_.send_to_shards(id, own(id), shard(id));
+  const parallel::ReplicaChannels& replicas = rank_.replicas(id);
+  if (rank_.grid.layout.shard != parallel::Shard::none) replicas.outer.gather_rows(entry.inner);
+  if (!is_sharded(id)) {
+    gather(id);
+  } else if (entry.window->occupant == id) {
+    entry.window->occupant = -1;
   }
+  entry.shared = replicas.either().mark();
 }
 
-Tensor WorkingWeights::own(model::ParameterId id) {
+void WorkingWeights::gather(ParameterId id) {
+  Window& window = *entries_[id].window;
+  const parallel::ReplicaChannels& replicas = rank_.replicas(id);
+  replicas.inner.gather_rows(window.whole);
+  window.occupant = id;
+  window.arrived = replicas.either().mark();
+  window.fp8.reset();
+}
+
+void WorkingWeights::fetch(ParameterId id) {
+  if (!rank_.sharding[id].is_held || !is_sharded(id)) return;
+  Entry& entry = entries_[id];
+  if (entry.window == nullptr) return others_->fetch(id);
+  if (entry.window->occupant == id) return;
+  // On the network stream, this comes after all that still writes either end.
+  rank_.device.order(device::Stream::compute, device::Stream::network);
+  rank_.device.copy(entry.inner, entry.window->whole.row_range(rank_.sharding[id].inner),
+                    device::Stream::network);
+  gather(id);
+  entry.shared = entry.window->arrived;
+}
+
+Tensor WorkingWeights::acquire(ParameterId id) {
+  Window* window = entries_[id].window;
+  if (window == nullptr) return others_->acquire(id);
+  if (window->occupant != id) fail("parameter {} is used before it was gathered", id);
+  rank_.replicas(id).either().wait(std::exchange(window->arrived, {}));
+  return window->whole;
+}
+
+kernels::Fp8Matrix WorkingWeights::acquire_fp8(ParameterId id) {
+  Window& window = *entries_[id].window;
   const Tensor whole = acquire(id);
-  return whole.row_range(replica_.ranks.share({0, whole.rows}));
-}
-
-void WorkingWeights::share(model::ParameterId id) {
-  Entry& entry = entries_[id];
-  entry.fp8.reset();
-  if (replica_.ranks.size() == 1) return;
-  replica_.device.order(Stream::compute, Stream::network);
-  replica_.collectives.gather_rows(entry.whole);
-  entry.arriving = replica_.device.record(Stream::network);
-}
-
-Tensor WorkingWeights::acquire(model::ParameterId id) {
-  if (!entries_[id].whole) return others_->acquire(id);
-  if (const auto event = std::exchange(entries_[id].arriving, {}))
-    replica_.device.wait(Stream::compute, *event);
-  return entries_[id].whole;
-}
-
-kernels::Fp8Matrix WorkingWeights::acquire_fp8(model::ParameterId id) {
-  Entry& entry = entries_[id];
-  if (!entry.fp8)
-    entry.fp8 = entry.fp8_memory.value().quantise(acquire(id), model::Fp8Buffer::Copies::both);
-  return *entry.fp8;
+  if (!window.fp8)
+    window.fp8 = window.fp8_memory.value().quantise(whole, model::Fp8Buffer::Copies::both);
+  return *window.fp8;
 }
 
 }  // namespace llmtrain::train

@@ -1,40 +1,61 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <vector>
 
 #include "llmtrain/model/fp8_buffer.hpp"
-#include "llmtrain/train/network.hpp"
+#include "llmtrain/model/seams.hpp"
+#include "train/regrouping.hpp"
+#include "train/windows.hpp"
 
 namespace llmtrain::train {
 
-/// Whole weights in the working type. Their rows arrive from the other ranks on the network stream,
-/// and the decoder waits for each parameter only when it comes to it.
+/// This rank's slices of the weights, in the working type. Their rows arrive from the replicas on
+/// the network stream, and the decoder waits for each parameter only when it comes to it.
 class WorkingWeights final : public model::Weights {
  public:
-  WorkingWeights(const Replica& replica, const model::Parameters& parameters, DType type, bool fp8);
-  /// Holds only the parameters that `which` selects, and takes the rest from `others`.
-  WorkingWeights(const Replica& replica, const model::Parameters& parameters, DType type,
-                 const model::ParameterFilter& which, model::Weights& others);
+  /// Holds the parameters that `which` selects, and takes the rest from `others`.
+  WorkingWeights(const Rank& rank, Regrouping& regrouping, DType type, bool fp8,
+                 const model::ParameterFilter& which = model::any_parameter,
+                 WorkingWeights* others = nullptr);
 
-  /// This rank's rows, safe to write.
+  /// Where to write this rank's own rows before share(). Unless the parameter is direct, they do
+  /// not stay there.
   [[nodiscard]] Tensor own(model::ParameterId id);
   void share(model::ParameterId id);
+
+  /// Begins to gather a sharded parameter, which may push out that of two layers ago. The replicas
+  /// call it together, before any of them acquires the parameter.
+  void fetch(model::ParameterId id);
 
   Tensor acquire(model::ParameterId id) override;
   kernels::Fp8Matrix acquire_fp8(model::ParameterId id) override;
   void release(model::ParameterId /*id*/) override {}
 
  private:
-  struct Entry {
+  struct Window {
     Tensor whole;
-    std::optional<device::Event> arriving;
+    model::ParameterId occupant = -1;
+    device::Event arrived;
     std::optional<model::Fp8Buffer> fp8_memory;
     std::optional<kernels::Fp8Matrix> fp8;  ///< made at the first use after a change
   };
+  struct Entry {
+    Window* window = nullptr;
+    Tensor inner;  ///< within the window, unless the weights are sharded
+    device::Event shared;
+  };
 
-  Replica replica_;
-  model::Weights* others_ = nullptr;
+  [[nodiscard]] bool is_sharded(model::ParameterId id) const;
+  [[nodiscard]] Tensor shard(model::ParameterId id) const;
+  void gather(model::ParameterId id);
+
+  Rank rank_;
+  Regrouping& regrouping_;
+  WorkingWeights* others_;
+  std::deque<Window> lasting_;
+  Windows<Window> passing_;
   std::vector<Entry> entries_;
 };
 

@@ -33,7 +33,7 @@ NO_LOSS = -100
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75
 
 # Only a hang takes this long.
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 25
 
 # With these, a checkpoint's mean gradient is the gradient of its last update.
 EXPOSE_GRADIENT = ("optimizer.beta1=0", "optimizer.clip=0")
@@ -255,8 +255,9 @@ class Run:
         return read_arrays(self.path / "log.h5")
 
     def history(self):
-        """The series of the log that do not depend on the clock."""
-        return {name: values for name, values in self.log().items() if "per_second" not in name}
+        """The series of the log that depend on neither the clock nor the layout."""
+        other = re.compile("second|tflops|mfu|bytes_sent")
+        return {name: values for name, values in self.log().items() if not other.search(name)}
 
     def saved_steps(self):
         return sorted(int(file.stem[5:]) for file in self.path.glob("checkpoints/step-*.h5"))

@@ -35,6 +35,7 @@ class Case:
     expected: object = ANYTHING_ELSE
     given: tuple = ()
     status: int = FINISHED
+    only_for: str | None = None  # the other recipes refuse it
 
 
 def series(name):
@@ -111,6 +112,8 @@ CASES = {
     "schedule.min_lr": Case(0, rates, exact(0.002 * COSINE)),
     "schedule.warmup_steps": Case(4, rates, exact([5e-4, 1e-3, 1.5e-3, 2e-3, 2e-3, 1.1e-3])),
     "schedule.decay": Case("linear", rates, exact(0.002 - 0.0018 * DONE)),
+    "optimizer.kind": Case("muon", state, only_for="pretrain"),
+    "optimizer.momentum": Case(0.5, state, given=("optimizer.kind=muon",), only_for="pretrain"),
     "optimizer.beta1": Case(0.7, state),
     "optimizer.beta2": Case(0.5, state),
     "optimizer.eps": Case(1e-3, state),
@@ -149,6 +152,7 @@ CASES = {
     "maskllm.distillation": Case(0.9, state),
     "maskllm.weight_lr": Case(0.01, losses),
     "maskllm.export_npz": Case("T", lambda run: len(list(run.export.glob("*.npz"))), 1),
+    "pretrain.router_loss": Case(0.5, state, given=(f"model.path={MODELS / 'mixtral'}",)),
     "pretrain.keep_sparsity": Case("F", kept_share, 1, given=("model.path=sparse/export",)),
 }
 
@@ -183,7 +187,7 @@ def benches(tmp_path_factory):
 
 
 def recipes_of(key):
-    group = key.split(".")[0]
+    group = CASES[key].only_for or key.split(".")[0]
     return [group] if group in RECIPES else RECIPES
 
 
@@ -246,11 +250,42 @@ def run_deterministic(benches):
         assert workspace(exact) != workspace(fast)
 
 
+def link_speed(key, ranks):
+    def scenario(benches):
+        shape = [f"model.path={ROOT}/inputs/shapes/llama-2-7b.json", "model.init=random"]
+        words = [*shape, "run.device=auto", "--gpu-gib", 80, "--ranks", ranks]
+        seconds = printed(r"predicted update, not measured: (\S+) s")
+        for bench in benches.values():
+            usual, slow = (bench.job.call("check", *words, *more) for more in ([], [f"{key}=1"]))
+            assert float(seconds(slow)[0]) > float(seconds(usual)[0])
+
+    return scenario
+
+
+# The files whose tests give these keys a value and see its effect.
+ELSEWHERE = {
+    "test_blends.py": "data.weights data.valid_weights data.test_files data.test_weights",
+    "test_branches.py": "run.from",
+    "test_documents.py": "data.reset_positions data.reset_attention data.mask_end_loss "
+    "data.end_token",
+    "test_layouts.py": "parallel.tensor parallel.pipeline parallel.context parallel.expert "
+    "parallel.interleave parallel.stage_layers parallel.shard parallel.shard_degree",
+    "test_schedules.py": "run.keep_schedule schedule.cooldown_steps schedule.decay_steps "
+    "schedule.warmup_fraction schedule.plateau_fraction",
+    "test_sizes.py": "model.family model.vocabulary model.width model.layers model.heads "
+    "model.key_heads model.head_size model.mlp_width model.positions model.activation "
+    "model.tied_head model.rotary_base model.rotary_fraction model.parallel_residual "
+    "model.attention_bias model.mlp_bias model.window model.norm_epsilon "
+    "model.initial_deviation model.experts model.experts_per_token",
+}
+
 # Only NCCL reads it. The deadline that it sets is tested with the watchdog, in tests/parallel.
 NEEDS_TWO_GPUS = ["parallel.timeout_minutes"]
 
 SCENARIOS = {
     "run.deterministic": run_deterministic,
+    "parallel.node_bandwidth": link_speed("parallel.node_bandwidth", 8),
+    "parallel.network_bandwidth": link_speed("parallel.network_bandwidth", 16),
     "run.recipe": run_recipe,
     "run.dir": run_dir,
     "run.allow_change": run_allow_change,
@@ -267,7 +302,10 @@ def test_the_key_has_its_effect_across_runs(benches, key):
 def test_every_key_and_recipe_has_a_case():
     reference = llmtrain("keys").stdout
     keys = re.findall(r"^  (\w+\.\w+) \(", reference, re.MULTILINE)
-    assert sorted(keys) == sorted([*CASES, *SCENARIOS, *NEEDS_TWO_GPUS])
+    elsewhere = {key: file for file, names in ELSEWHERE.items() for key in names.split()}
+    assert sorted(keys) == sorted([*CASES, *SCENARIOS, *elsewhere, *NEEDS_TWO_GPUS])
+    for key, file in elsewhere.items():
+        assert key.split(".")[1] in (ROOT / "tests/app" / file).read_text()
     assert re.findall(r"'(\w+)'", re.search(r"run\.recipe \([^)]*", reference)[0]) == RECIPES
 
 

@@ -15,10 +15,10 @@ namespace {
 using test::Matrix;
 
 /// Whole weights and gradients in plain memory, noting how the decoder uses them.
-struct Owner final : Weights, GradientSink, Boundaries {
+struct Owner final : Weights, GradientSink, Peers {
   std::vector<Tensor> weights, gradients;
   std::map<ParameterId, int> leases, closes;
-  std::vector<std::string> crossings;
+  std::string crossings;
 
   Tensor acquire(ParameterId id) override {
     ++leases[id];
@@ -33,19 +33,8 @@ struct Owner final : Weights, GradientSink, Boundaries {
   Target open(ParameterId id) override { return {gradients[id], closes[id] > 0}; }
   void close(ParameterId id) override { ++closes[id]; }
 
-  void note(const char* what, SubBlock where) {
-    crossings.push_back(
-        fmt::format("{} {}{}", what, where.kind == SubBlock::Kind::mlp ? 'm' : 'a', where.layer));
-  }
-  void enter(SubBlock where, Tensor /*input*/) override {
-    note(where.repeated ? "again" : "in", where);
-  }
-  void leave(SubBlock where, Tensor /*output*/) override { note("out", where); }
-  Tensor leave_backward(SubBlock where, Tensor d_output) override {
-    note("d_out", where);
-    return d_output;
-  }
-  void enter_backward(SubBlock where, Tensor /*d_input*/) override { note("d_in", where); }
+  void gather_tokens(Tensor /*all*/) override { crossings += 'g'; }
+  void sum_tokens(Tensor /*all*/) override { crossings += 's'; }
 };
 
 /// Runs a fixture's batch through the decoder. The expected values are Transformers' in fp64.
@@ -62,12 +51,13 @@ class Decoding : public test::InEachType {
     load_owner(source, wanted);
     const Config& config = source.config();
     const Capacity capacity{type(), 160, 80};
-    const Decoder decoder(*device, config, capacity);
-    DeviceBatch batch(*device, capacity.tokens);
+    device::Arena memory(*device, "test", {});
+const Decoder decoder(*device, memory, config, Slice(config), capacity);
+    DeviceBatch batch(*device, capacity.tokens, Slice(config));
     batch.load(fixture_batch());
     const Pass pass{batch, owner, owner, &owner};
-    const std::vector slots{BlockSlot(*device, config, capacity),
-                            BlockSlot(*device, config, capacity)};
+    const std::vector slots{BlockSlot(memory, decoder),
+                            BlockSlot(memory, decoder)};
     const Tensor top = empty(capacity.tokens, config.width, type());
     const Tensor d_stream = empty(capacity.tokens, config.width, type());
     const Tensor logits = empty(batch.targets.rows, config.vocabulary, type());
@@ -135,7 +125,11 @@ class Decoding : public test::InEachType {
       std::vector<float> values = stored(piece.name);
       if (piece.transposed)
         transpose(stored(piece.name), piece.outputs.size(), piece.outputs, values);
-      joined.values.insert(joined.values.end(), values.begin(), values.end());
+      const Index per_output = std::ssize(values) / piece.outputs.size();
+      for (const Piece::Run& run : piece.runs(piece.outputs)) {
+        joined.values.insert(joined.values.end(), values.begin() + run.stored.begin * per_output,
+                             values.begin() + run.stored.end * per_output);
+      }
     }
     return joined;
   }
@@ -158,7 +152,7 @@ class Decoding : public test::InEachType {
 LLMTRAIN_IN_EACH_TYPE(Decoding);
 
 TEST_P(Decoding, LogitsLossAndEveryGradientAgreeWithTransformers) {
-  for (const auto& [family, parameters] : {std::pair{"gpt2", 28}, {"llama", 15}, {"qwen2", 16}}) {
+  for (const auto& [family, parameters] : {std::pair{"gpt2", 28}, {"gpt_neox", 28}, {"llama", 15}, {"qwen2", 16}}) {
     const Errors errors = run(family, [](const Parameter& /*any*/) { return true; });
     EXPECT_LT(errors.logits, bound()) << family;
     EXPECT_LT(errors.loss, bound()) << family;
@@ -171,9 +165,8 @@ TEST_P(Decoding, TheBackwardPassEndsAtTheLowestWantedGradient) {
   const Errors errors = run(
       "gpt2", [](const Parameter& parameter) { return parameter.name == "blocks.1.qkv.weight"; });
   EXPECT_LT(errors.worst_gradient, bound());
-  EXPECT_THAT(owner.crossings, testing::ElementsAre("in a0", "out a0", "in m0", "out m0", "in a1",
-                                                    "out a1", "in m1", "out m1", "d_out m1",
-                                                    "again m1", "d_in m1", "d_out a1", "again a1"));
+  // The embedding and both blocks; the logits; the head both ways; the top block's two norms.
+  EXPECT_EQ(owner.crossings, std::string("sgsgsgsgs") + "g" + "gs" + "gsg");
 }
 
 }  // namespace

@@ -71,8 +71,8 @@ class CollectivesOnRanks : public testing::TestWithParam<std::string> {
       if (name == "nccl" && world.max_of(sharers) > 1) GTEST_SKIP() << "needs a GPU for each rank";
       device = device::open_gpu(gpu);
     }
-    collectives = name == "nccl" ? open_nccl_collectives(*device, world, 60)
-                                 : open_host_collectives(*device, world);
+    collectives = name == "nccl" ? open_nccl_collectives(*device, world, Stream::network, 60)
+                                 : open_host_collectives(*device, world, Stream::network);
   }
 
   /// Small integers, which every type and every order of summation keeps exact.
@@ -102,14 +102,30 @@ class CollectivesOnRanks : public testing::TestWithParam<std::string> {
 };
 
 TEST_P(CollectivesOnRanks, ReduceIntoEachShare) {
-  for (const auto& [rows, columns] : shapes()) {
-    const Tensor matrix = device->allocate("test", DType::f32, rows, columns);
-    device->upload(pattern({0, rows}, columns, world.rank() + 1), matrix);
-    on_network([&] { collectives->reduce_rows(matrix); });
-    const Range own = world.share({0, rows});
-    EXPECT_TRUE(device->download(matrix.row_range(own)) == pattern(own, columns, sum_of_factors()))
-        << rows << " rows";
+  for (const DType type : {DType::f32, DType::bf16, DType::f16}) {
+    for (const auto& [rows, columns] : shapes()) {
+      const Tensor matrix = device->allocate("test", type, rows, columns);
+      device->upload(pattern({0, rows}, columns, world.rank() == 0 ? 1 : 2), matrix);
+      on_network([&] { collectives->reduce_rows(matrix); });
+      const Range own = world.share({0, rows});
+      EXPECT_TRUE(device->download(matrix.row_range(own)) == pattern(own, columns, 2 * world.size() - 1))
+          << rows << " rows";
+    }
   }
+}
+
+TEST_P(CollectivesOnRanks, ExchangeMessagesInOrder) {
+  if (world.size() == 1) GTEST_SKIP() << "needs a peer";
+  const int next = (world.rank() + 1) % world.size();
+  const int previous = (world.rank() + world.size() - 1) % world.size();
+  const Tensor out = device->allocate("test", DType::bf16, 9, 50'001);
+  const Tensor in = device->allocate("test", DType::bf16, 9, 50'001);
+  device->upload(pattern({0, 9}, out.columns, world.rank() + 1), out);
+  const auto halves = [](int peer, const Tensor& tensor) {
+    return std::vector<Message>{{peer, tensor.row_range({2, 9})}, {peer, tensor.first_rows(2)}};
+  };
+  on_network([&] { collectives->exchange(halves(next, out), halves(previous, in)); });
+  EXPECT_TRUE(device->download(in) == pattern({0, 9}, in.columns, previous + 1));
 }
 
 TEST_P(CollectivesOnRanks, GatherEveryShare) {

@@ -20,7 +20,7 @@ TEST(CommunicatorOnRanks, ReducesThenGathersUnevenShares) {
       const Index sum = i % 101 * world.size() * (world.size() + 1) / 2;
       expected[i] = static_cast<float>(sum);
     }
-    world.reduce_rows(matrix, rows);
+    world.reduce_rows(std::as_writable_bytes(std::span(matrix)), rows);
     world.gather_rows(std::as_writable_bytes(std::span(matrix)), rows);
     EXPECT_TRUE(matrix == expected);
   }

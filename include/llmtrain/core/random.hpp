@@ -18,6 +18,7 @@ enum class Purpose : std::uint32_t {
   sample_order = 4,
   mock_tokens = 5,
   rounding = 6,
+  router_jitter = 7,
 };
 
 struct RandomBits {

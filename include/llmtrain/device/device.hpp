@@ -27,8 +27,14 @@ enum class Memory {
 };
 
 /// Work on one stream runs in order. Between streams there is no order but that of events.
-enum class Stream { compute, copy, network };
-constexpr std::size_t stream_count = 3;
+enum class Stream {
+  compute,
+  copy,
+  network,  ///< long collectives on weights and gradients
+  peers,    ///< short ones that the next operation needs, and that must not queue behind those
+};
+inline constexpr std::array all_streams{Stream::compute, Stream::copy, Stream::network,
+                                        Stream::peers};
 
 /// A point in a stream. The default one has always passed.
 struct Event {
@@ -43,6 +49,7 @@ Index total_bytes(const BytesByUse& bytes);
 class Device {
  public:
   using HostWork = std::function<void(std::span<std::byte>)>;
+  using JointWork = std::function<void(std::span<const std::span<std::byte>>)>;
   enum class Access { read, write, update };
 
   Device(const Device&) = delete;
@@ -88,13 +95,18 @@ class Device {
   /// Says that from this point of the stream on, nothing may rely on the tensor's content.
   virtual void discard(Tensor /*tensor*/, Stream /*stream*/) const {}
 
-  /// Lets host code update a contiguous tensor at this point of a stream. This may wait.
-  virtual void queue_on_host(Tensor tensor, Stream stream, HostWork work) const = 0;
+  /// Lets host code update contiguous tensors at this point of a stream. This may wait.
+  virtual void queue_on_host(std::span<const Tensor> tensors, Stream stream,
+                             JointWork work) const = 0;
 
   [[nodiscard]] virtual Event record(Stream /*stream*/) const { return {}; }
   /// Holds back the stream's later work until the event has passed.
   virtual void wait(Stream /*stream*/, Event /*event*/) const {}
   void order(Stream first, Stream then) const { wait(then, record(first)); }
+
+  /// Adds to `seconds` how long the compute stream takes over what `work` queues. The sum is
+  /// complete after the next synchronize().
+  virtual void time(double& seconds, const std::function<void()>& work) const;
 
   /// Waits for all streams.
   virtual void synchronize() const = 0;
@@ -115,6 +127,7 @@ class Device {
 
   /// The memory of a tensor that lies on the host.
   static std::span<std::byte> bytes_of(const Tensor& tensor);
+  static std::vector<std::span<std::byte>> bytes_of(std::span<const Tensor> tensors);
 
  private:
   /// Null when memory is exhausted.
@@ -133,7 +146,7 @@ std::unique_ptr<Device> open_host();
 /// A device of that kind on which allocations are only counted. Nothing can run on it.
 std::unique_ptr<Device> open_counter(Kind kind, int workers);
 
-/// How a rehearsal orders the copy and network streams against the compute stream, within what the
+/// How a rehearsal orders the other streams against the compute stream, within what the
 /// events allow. Running late exposes a missing wait; running early, a buffer that is reused too
 /// soon.
 enum class Pace { late, early };

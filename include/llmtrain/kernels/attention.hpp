@@ -48,7 +48,7 @@ struct Attention {
   float scale = 1;
   Tensor
       bias;  ///< optional, fp32: row head * queries.rows + query, a column per key of the segment
-  Dropout dropout;
+  Dropout dropout;  ///< its `draw` is the number of the first head in the whole model
   Tensor out;
   Tensor log_sums;  ///< fp32, a column per head: the log-sum-exp of the visible scores
 };

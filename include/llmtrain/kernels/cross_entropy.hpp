@@ -18,6 +18,13 @@ struct LogitSums {
   LLMTRAIN_OPERATION;
 };
 
+/// The sums of a whole vocabulary from those of its parts, which lie one below the other.
+struct JoinLogitSums {
+  Tensor parts;
+  Tensor sums;
+  LLMTRAIN_OPERATION;
+};
+
 /// Adds each row's weighted cross-entropy to the fp32 column `losses`.
 struct CrossEntropy {
   Tensor sums;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "llmtrain/core/random.hpp"
+#include "llmtrain/core/tensor.hpp"
 
 namespace llmtrain::kernels {
 
@@ -10,6 +11,7 @@ struct Dropout {
   float rate = 0;
   RandomStream random;
   Index first_token = 0;  ///< of the batch, within the update
+  Tensor places;          ///< each row's distance from that token, unless it is the row's number
 };
 
 }  // namespace llmtrain::kernels

@@ -28,7 +28,7 @@ struct ScatterRows {
   Tensor indices;
   RowGroups groups;
   Tensor table;
-  Index frozen_row = -1;  ///< receives nothing
+  Index frozen_row = -1;  ///< receives nothing, like a negative index
   LLMTRAIN_OPERATION;
 };
 

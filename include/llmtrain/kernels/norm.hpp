@@ -6,7 +6,8 @@
 
 namespace llmtrain::kernels {
 
-/// LayerNorm if `centred`, otherwise RMSNorm.
+/// LayerNorm if `centred`, otherwise RMSNorm. A row is normalised in consecutive groups of the
+/// gain's length: as a whole, or head by head.
 struct Norm {
   Tensor in;
   Tensor gain;
@@ -14,7 +15,7 @@ struct Norm {
   bool centred = true;
   float epsilon = 0;
   Tensor out;
-  Tensor statistics;  ///< fp32, two per row, for the backward pass
+  Tensor statistics;  ///< fp32, a row of two per group, for the backward pass
   Combine residual;   ///< optional: makes `in` on the way, saving a launch and a trip to memory
   LLMTRAIN_OPERATION;
 };
@@ -31,7 +32,7 @@ struct NormBackward {
   LLMTRAIN_OPERATION;
 };
 
-/// The gradient of the gain, as bands for AddBands.
+/// The gradient of the gain, as bands of its length for AddBands.
 struct NormGainBands {
   Tensor in;
   Tensor statistics;

@@ -8,21 +8,27 @@
 #include "llmtrain/device/device.hpp"
 #include "llmtrain/kernels/attention.hpp"
 #include "llmtrain/kernels/gather.hpp"
+#include "llmtrain/model/slice.hpp"
 
 namespace llmtrain::model {
 
 /// A packed batch on the device. Each tensor is one column, cut to the live count.
 class DeviceBatch {
  public:
-  DeviceBatch(device::Device& device, Index capacity);
+  DeviceBatch(device::Device& device, Index capacity, const Slice& slice);
 
-  void load(const data::Batch& batch);
+  /// `token_places` numbers the tokens within their micro-batch, if they are not all of it in
+  /// order.
+  void load(const data::Batch& batch, const std::vector<std::int32_t>& token_places = {});
 
   [[nodiscard]] Index size() const { return tokens.rows; }
 
-  Tensor tokens;
+  Range own;      ///< the tokens of which this slice holds the residual stream
+  Tensor tokens;  ///< counted from the slice's first, and -1 outside its vocabulary
   Tensor positions;
-  kernels::RowGroups by_token, by_position;
+  Tensor places;  ///< optional
+  kernels::RowGroups by_token;
+  kernels::RowGroups by_position;  ///< of its own tokens
   std::vector<kernels::Segment> segments;
 
   /// Only the tokens that carry loss reach the head. These have a row for each of them.
@@ -43,6 +49,7 @@ class DeviceBatch {
  private:
   const device::Device& device_;
   Index capacity_;
+  Slice slice_;
   Tensor integers_;
   Tensor weights_;
 };

@@ -90,4 +90,7 @@ struct Parameters {
   [[nodiscard]] Index elements() const;
 };
 
+/// The outputs of each linear map that a parameter joins: queries, keys and values, or gate and up.
+std::vector<Range> projections_of(const Config& config, const Parameter& parameter);
+
 }  // namespace llmtrain::model

@@ -13,7 +13,8 @@ class Weights {
  public:
   virtual ~Weights() = default;
 
-  /// The whole parameter in the working type, valid for work queued before the matching release.
+  /// The decoder's slice of a parameter in the working type, valid for work queued before the
+  /// matching release.
   virtual Tensor acquire(ParameterId id) = 0;
   /// The same for a block's matrix in FP8. Only passes that use FP8 ask.
   virtual kernels::Fp8Matrix acquire_fp8(ParameterId id) = 0;
@@ -45,31 +46,31 @@ class GradientSink {
   virtual void close(ParameterId id) = 0;
 };
 
-struct SubBlock {
-  enum class Kind { attention, mlp };
-  Index layer;
-  Kind kind;
-  bool repeated = false;  ///< forward work that the backward pass does again
-};
-
-/// The entry and the exit of each sub-block, where activations may be exchanged or changed in
-/// place. A loss term on them is added by reading on the way forward and adding its gradient on
-/// the way back. By default nothing happens.
-class Boundaries {
+/// The decoders that compute the other slices of the same layers. Between sub-blocks each holds
+/// only its own tokens of the batch, and within them it computes its slice for all. By default
+/// there are none.
+class Peers {
  public:
-  virtual ~Boundaries() = default;
+  virtual ~Peers() = default;
 
-  /// The normalised input.
-  virtual void enter(SubBlock /*where*/, Tensor /*input*/) {}
-  /// The input of any of its linear layers, which must stay as it is.
-  virtual void multiply(ParameterId /*weight*/, Tensor /*input*/) {}
-  /// The branch's output, before its bias, dropout and the residual sum.
-  virtual void leave(SubBlock /*where*/, Tensor /*output*/) {}
+  /// Begins to fill the other decoders' rows of a tensor that has one for each token.
+  virtual void gather_tokens(Tensor /*all*/) {}
+  /// Begins to sum this decoder's rows of such a tensor over all slices.
+  virtual void sum_tokens(Tensor /*all*/) {}
+  /// Holds back later work until what was begun is done.
+  virtual void wait() {}
 
-  /// Returns the gradient to go on with. `d_output` may be the residual stream's, and must stay as
-  /// it is.
-  virtual Tensor leave_backward(SubBlock /*where*/, Tensor d_output) { return d_output; }
-  virtual void enter_backward(SubBlock /*where*/, Tensor /*d_input*/) {}
+  /// Turns this slice's kernels::LogitSums into those of the whole vocabulary.
+  virtual void join_logit_sums(Tensor /*sums*/) {}
+
+  /// Given how many rows go to each expert, returns how many each of this slice's experts gets.
+  virtual std::vector<Index> announce_rows(std::vector<Index> rows) { return rows; }
+  /// Moves rows as last announced. At both ends they are in the order of the experts.
+  virtual void send_to_experts(Tensor /*from*/, Tensor /*to*/) {}
+  virtual void return_from_experts(Tensor /*from*/, Tensor /*to*/) {}
 };
+
+/// Sees the input of each linear layer of a block.
+using InputWatcher = std::function<void(ParameterId weight, Tensor input)>;
 
 }  // namespace llmtrain::model

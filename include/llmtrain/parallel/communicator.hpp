@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "llmtrain/core/dtype.hpp"
 #include "llmtrain/core/integers.hpp"
 
 namespace llmtrain::parallel {
@@ -27,6 +28,9 @@ class Communicator {
 
   /// The group of `members`, which are ranks of this one and include the caller. Only they call.
   [[nodiscard]] Communicator subgroup(std::span<const int> members) const;
+
+  /// The same members, renumbered so that those of a host are consecutive. The root stays.
+  [[nodiscard]] Communicator by_node() const;
 
   /// The members that have this host's name.
   [[nodiscard]] Communicator same_node() const;
@@ -61,7 +65,17 @@ class Communicator {
   void gather_rows(std::span<std::byte> matrix, Index rows) const;
 
   /// Leaves in each member's share of the rows their sum over all members, added in a fixed order.
-  void reduce_rows(std::span<float> matrix, Index rows) const;
+  void reduce_rows(std::span<std::byte> matrix, Index rows, DType type = DType::f32) const;
+
+  /// Gives all members every byte that any of them has set. The others must have left it zero.
+  void merge(std::span<std::byte> bytes) const;
+
+  struct Message {
+    int peer;
+    std::span<std::byte> bytes;
+  };
+  /// Only the members that send or receive need call. Between two, messages match in order.
+  void exchange(std::span<const Message> sent, std::span<const Message> received) const;
 
   /// Runs `work`, which must not communicate. If it throws on any member, all throw the error of
   /// the lowest such rank, so that nobody is left waiting in the next collective.

@@ -23,7 +23,9 @@ void run_export(Job& job, const parallel::Communicator& world);
 /// A machine to plan for. What is not given is taken from this one.
 struct Hypothesis {
   int ranks = 1;
+  std::optional<int> ranks_per_node;
   std::optional<double> gpu_gib;
+  std::string gpu = "H100";
   std::optional<double> host_gib;
 };
 

@@ -36,9 +36,11 @@ class Job {
 
   /// So that the effective deck reproduces the run on any machine.
   void record_micro_batch(Index rows) { settings_.schedule.micro_batch = rows; }
+  void record_schedule(const ScheduleOptions& kept) { settings_.schedule = kept; }
 
  private:
   void fit_rows_to_model();
+  void check_optimizer() const;
   void check_restart_keys() const;
 
   Settings settings_;

@@ -10,7 +10,8 @@ namespace llmtrain::train {
 /// the order of the parameters.
 class MasterWeights {
  public:
-  /// If `may_alias`, fp32 working weights are their own master copy, unless that is offloaded.
+  /// If `may_alias`, fp32 working weights are their own master copy, where the network
+  /// keeps them and they are not to be offloaded.
   MasterWeights(const Context& context, double rate_factor, bool may_alias);
 
   [[nodiscard]] Tensor operator[](model::ParameterId id) const { return masters_[id]; }
@@ -23,8 +24,10 @@ class MasterWeights {
   [[nodiscard]] model::RowReader reader() const;
 
  private:
+  [[nodiscard]] bool is_aliased(model::ParameterId id) const;
+
   Context context_;
-  bool aliased_;
+  bool may_alias_;
   std::vector<Tensor> masters_;
 };
 

@@ -6,7 +6,7 @@
 
 #include "llmtrain/model/decoder.hpp"
 #include "llmtrain/model/source.hpp"
-#include "llmtrain/parallel/collectives.hpp"
+#include "llmtrain/train/rank.hpp"
 #include "llmtrain/train/totals.hpp"
 #include "llmtrain/train/update.hpp"
 
@@ -19,25 +19,27 @@ struct Score {
   [[nodiscard]] double perplexity() const { return std::exp(loss); }
 };
 
-/// A rank's device, and its ways to the ranks that hold the same weights.
-struct Replica {
-  device::Device& device;
-  parallel::Communicator ranks;
-  parallel::Collectives& collectives;
-};
-
 /// What a network is differentiated for.
 struct Objective {
   model::ParameterFilter needs_gradient;  ///< with none, it can only score
   double distillation = 0;  ///< the share of each target that the base model's prediction takes
+  double router_loss = 0;   ///< the weight of the experts' auxiliary loss
 };
 
+/// How many micro-batches of at most `micro_batch` rows each rank makes of its part of `rows`.
+Index passes_for(const parallel::Layout& layout, Index rows, Index micro_batch);
+
+/// Collective. The sum of the loss weights of some rows. A row that cannot be read fails here, on
+/// all ranks together.
+double count_targets(const data::Rows& data, Range rows, const parallel::Communicator& ranks);
+
 class GradientSums;
-class SavedActivations;
+class Regrouping;
+class Stage;
 class WorkingWeights;
 
-/// The decoder on a group of data-parallel ranks. Each holds whole working weights, and owns a
-/// share of every parameter's rows: it makes those rows, and receives their summed gradient.
+/// The decoder, spread over the ranks in any layout. To its user each rank owns some whole rows of
+/// every parameter, possibly none: it makes those rows, and receives their summed gradient.
 class Network {
  public:
   struct Shape {
@@ -48,36 +50,31 @@ class Network {
     bool deterministic = false;
     model::Recompute recompute = model::Recompute::none;
     bool offload_activations = false;
+    Index gradient_rows = 0;  ///< the most that one call of accumulate() covers
   };
 
-  Network(const Replica& replica, const model::Source& base, const Shape& shape,
-          Objective objective);
+  Network(const Rank& rank, const model::Source& base, const Shape& shape, Objective objective);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   ~Network();
 
-  [[nodiscard]] DType type() const { return shape_.type; }
-  [[nodiscard]] Range own_rows(model::ParameterId id) const;
+  [[nodiscard]] DType type() const { return type_; }
+  [[nodiscard]] Range own_rows(model::ParameterId id) const { return rank_.sharding[id].own.held; }
+  /// Where to write those rows before share_weights(). They stay there only if keeps_own_weights().
   [[nodiscard]] Tensor own_weights(model::ParameterId id) const;
-  /// The base model's values of a trained parameter; null unless the objective distils.
+  [[nodiscard]] bool keeps_own_weights(model::ParameterId id) const;
+  /// The base model's values of a trained parameter, if the objective distils and they are kept.
   [[nodiscard]] Tensor own_teacher_weights(model::ParameterId id) const;
   [[nodiscard]] Tensor own_gradient(model::ParameterId id) const;
 
   /// Memory whose content matters only during an update.
   [[nodiscard]] std::vector<Tensor> idle_memory() const;
 
-  // A forward pass of this rank alone, a block at a time, over full rows. `stream` and `out` have a
-  // row for each of their tokens.
-  void embed(const data::Rows& data, Range rows, Tensor stream);
-  /// `out` may be `stream`, or left out.
-  void run_block(const data::Rows& data, Range rows, Index layer, Tensor stream, Tensor out,
-                 model::Boundaries& boundaries);
-
   // All below are collective.
 
   /// Reads this rank's rows of a parameter into `out`.
   void read_rows(model::ParameterId id, const model::RowReader& read, Tensor out) const;
-  /// Hands this rank's rows of the working weights to all the others, while other work goes on.
+  /// Hands this rank's rows to all that compute with them, while other work goes on.
   void share_weights(model::ParameterId id);
   /// Sets the working weights of the parameters that `which` selects.
   void load(const model::ParameterFilter& which, const model::RowReader& read);
@@ -93,31 +90,21 @@ class Network {
  private:
   void load_into(WorkingWeights& weights, const model::ParameterFilter& which,
                  const model::RowReader& read);
-  void load_batch(const data::Rows& data, Range rows);
-  /// Calls visit(its tokens among those of `rows`) with each micro-batch loaded.
-  void for_each_batch(const data::Rows& data, Range rows, const std::function<void(Range)>& visit);
-  /// A forward pass that keeps nothing but the last block's output.
-  void infer(model::Weights& weights, Tensor top);
 
-  const device::Device& device_;
-  parallel::Communicator ranks_;
+  Rank rank_;
   const model::Source& base_;
-  Shape shape_;
+  DType type_;
   Objective objective_;
-  model::Capacity capacity_;
-  model::Decoder decoder_;
-  model::Boundaries boundaries_;
-  data::Batch host_batch_;
-  model::DeviceBatch batch_;
+  std::unique_ptr<Regrouping> regrouping_;
   std::unique_ptr<WorkingWeights> weights_;
   std::unique_ptr<WorkingWeights> teacher_;
-  std::unique_ptr<SavedActivations> activations_;
   std::unique_ptr<GradientSums> gradients_;
+  std::unique_ptr<Stage> stage_;
   Totals scores_;
-  Tensor top_;  ///< the last block's output
-  Tensor teacher_top_;
-  Tensor d_stream_;
-  Tensor losses_;
 };
+
+/// Reads some rows of a parameter into a device's tensor, a piece at a time.
+void upload_rows(const device::Device& device, const model::Parameter& parameter,
+                 model::ParameterId id, const model::RowReader& read, Range rows, Tensor out);
 
 }  // namespace llmtrain::train

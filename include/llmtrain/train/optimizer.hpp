@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@ namespace llmtrain::train {
 struct StateArray {
   std::string name;
   std::vector<Index> shape;
-  Range rows;
+  RowShare rows;
   Tensor values;
 };
 
@@ -22,11 +23,16 @@ struct StateArray {
 struct Gradient {
   std::function<void(Tensor squares)> square_by_row;
   std::function<void(const kernels::AdamWStep&)> apply;
+  Tensor stored;             ///< if it does; a step may overwrite it
+  bool keeps_zeros = false;  ///< of the values; only for a stored gradient
 };
 
 Gradient stored_gradient(const device::Device& device, Tensor values);
 
-/// AdamW with clipping by the global norm, on fp32 arrays whose rows are shared among ranks.
+class Orthogonaliser;
+
+/// AdamW, or Muon for the blocks' matrices, with clipping by the global norm, on fp32 arrays whose
+/// rows are shared among the ranks.
 class Optimizer {
  public:
   /// Kernels touch each element of the state once a pass, in order, so pinned state streams over
@@ -36,21 +42,27 @@ class Optimizer {
     device::Memory moments = device::Memory::device;
   };
 
-  /// Unless `training`, it holds no moments and cannot step.
-  Optimizer(const Replica& replica, OptimizerOptions options, Placement placement, bool training);
+  /// Unless `training`, it holds no moments and cannot step. `type` is the working type.
+  Optimizer(const Rank& rank, OptimizerOptions options, DType type, Placement placement,
+            bool training);
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  ~Optimizer();
 
   [[nodiscard]] const Placement& placement() const { return placement_; }
 
   struct Treatment {
     bool decays = false;
     double rate_factor = 1;
+    bool is_matrix = false;  ///< the weights of a block's linear layer, with a stored gradient
   };
 
-  /// Adds a trained array and returns this rank's rows of it: `memory`, if that is given.
-  Tensor add(const std::string& name, const std::vector<Index>& shape, Treatment treatment,
-             Tensor memory = {});
+  /// Adds a trained array whose rows are owned like those of parameter `id`, and returns this
+  /// rank's: `memory`, if that is given.
+  Tensor add(const std::string& name, model::ParameterId id, const std::vector<Index>& row_shape,
+             Treatment treatment, Tensor memory = {});
   /// The same for an array that checkpoints hold and no step changes.
-  Tensor hold(const std::string& name, const std::vector<Index>& shape);
+  Tensor hold(const std::string& name, model::ParameterId id, const std::vector<Index>& row_shape);
 
   /// The values, and the moments where there are any: what a checkpoint holds.
   [[nodiscard]] std::vector<StateArray> state() const;
@@ -69,19 +81,28 @@ class Optimizer {
  private:
   struct Trained {
     StateArray value;
+    model::ParameterId id;
     Treatment treatment;
     Tensor mean, variance, squares;
   };
 
-  StateArray shard(const std::string& name, const std::vector<Index>& shape, Tensor memory);
+  StateArray shard(const std::string& name, model::ParameterId id, std::vector<Index> shape,
+                   Tensor memory);
+  [[nodiscard]] bool uses_muon(const Treatment& treatment) const {
+    return muon_ && treatment.is_matrix;
+  }
+  [[nodiscard]] kernels::AdamWStep step_of(std::size_t array, const Update& update) const;
+  void keep_zeros(std::size_t array, const Gradient& gradient) const;
+  void step_muon(const Update& update, const std::vector<Gradient>& gradients) const;
 
-  Replica replica_;
+  Rank rank_;
   OptimizerOptions options_;
   Placement placement_;
   bool training_;
   std::vector<Trained> arrays_;
   std::vector<StateArray> held_;
   Tensor total_squares_;
+  std::unique_ptr<Orthogonaliser> muon_;
 };
 
 }  // namespace llmtrain::train

@@ -17,8 +17,8 @@ namespace llmtrain::train {
 struct Context {
   const Settings& settings;
   const model::Source& base;
-  parallel::Communicator ranks;  ///< those that share the state's rows
-  parallel::Collectives& collectives;
+  Rank rank;
+  parallel::Communicator ranks;  ///< all of them
   device::Device& device;
   Network& network;
   Optimizer& optimizer;
@@ -49,6 +49,11 @@ class Recipe {
   /// overflow it is called again for the same update.
   virtual Series update(const Update& update) = 0;
 
+  /// Further values to log, from an update's speed on one rank and that rank's peak FLOP/s.
+  [[nodiscard]] virtual Series rates(double /*tokens_per_second*/, double /*peak*/) const {
+    return {};
+  }
+
   /// Gives the network the weights that an export would hold now.
   virtual void set_result_weights() = 0;
   [[nodiscard]] virtual std::string result_name() const = 0;
@@ -75,6 +80,9 @@ class RecipeDefinition {
                            const parallel::Communicator& /*ranks*/) const {}
 
   [[nodiscard]] virtual Objective objective() const = 0;
+
+  /// Whether it trains the blocks' matrices themselves, as Muon needs.
+  [[nodiscard]] virtual bool suits_muon() const { return false; }
 
   /// The most rows that one call of Network::accumulate covers.
   [[nodiscard]] virtual Index rows_per_gradient(Index global_batch) const { return global_batch; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -31,6 +32,8 @@ struct RunOptions {
 };
 
 struct OptimizerOptions {
+  std::string kind = "adamw";
+  double momentum = 0.95;
   double beta1 = 0.9;
   double beta2 = 0.95;
   double eps = 1e-8;
@@ -42,10 +45,19 @@ struct OptimizerOptions {
 };
 
 struct ParallelOptions {
+  std::optional<Index> tensor, pipeline, context, expert;
+  std::optional<Index> interleave;
+  std::vector<Index> stage_layers;
+  std::string shard = "auto";
+  std::optional<Index> shard_degree;
+  std::optional<double> node_bandwidth, network_bandwidth;
   double timeout_minutes = 10;
 
   void declare(deck::Schema& schema);
 };
+
+inline constexpr std::array recompute_levels{"none", "mlp", "block"};
+inline constexpr std::array offload_levels{"none", "moments", "state", "all"};
 
 struct MemoryOptions {
   std::string recompute = "auto";

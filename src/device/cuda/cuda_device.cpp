@@ -1,3 +1,5 @@
+#include <deque>
+
 #include "device/address.hpp"
 #include "device/cuda/queue.hpp"
 #include "llmtrain/core/hash.hpp"
@@ -20,9 +22,9 @@ namespace {
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 
-Owned<cudaEvent_t> make_event() {
+Owned<cudaEvent_t> make_event(unsigned flags = cudaEventDisableTiming) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreateWithFlags");
   return {event, cudaEventDestroy};
 }
 
@@ -34,9 +36,10 @@ class Cuda final : public Device {
     int greatest_priority = 0;
     check(cudaDeviceGetStreamPriorityRange(&least_priority, &greatest_priority),
           "cudaDeviceGetStreamPriorityRange");
-    for (const Stream stream : {Stream::compute, Stream::copy, Stream::network}) {
+    for (const Stream stream : all_streams) {
       // A collective holds up other GPUs, so it goes ahead of products that wait for a processor.
-      const int priority = stream == Stream::network ? greatest_priority : least_priority;
+      const int priority =
+          stream == Stream::network || stream == Stream::peers ? greatest_priority : least_priority;
       check(
           cudaStreamCreateWithPriority(&line(stream).queue.stream, cudaStreamNonBlocking, priority),
           "cudaStreamCreateWithPriority");
@@ -67,8 +70,9 @@ class Cuda final : public Device {
     transfer(bytes_of(from), bytes_of(to).data(), stream);
   }
 
-  void queue_on_host(Tensor tensor, Stream stream, HostWork work) const override {
-    lend(tensor, stream, Access::update, work);
+  void queue_on_host(std::span<const Tensor> tensors, Stream stream,
+                     JointWork work) const override {
+    lend(tensors, stream, Access::update, work);
   }
 
   [[nodiscard]] Event record(Stream stream) const override {
@@ -83,13 +87,30 @@ class Cuda final : public Device {
             "cudaStreamWaitEvent");
   }
 
+  void time(double& seconds, const std::function<void()>& work) const override {
+    if (running_timers_ == timers_.size())
+      timers_.push_back({make_event(cudaEventDefault), make_event(cudaEventDefault)});
+    Timer& timer = timers_[running_timers_++];
+    timer.seconds = &seconds;
+    cudaStream_t stream = line(Stream::compute).queue.stream;
+    check(cudaEventRecord(timer.begun.get(), stream), "cudaEventRecord");
+    work();
+    check(cudaEventRecord(timer.ended.get(), stream), "cudaEventRecord");
+  }
+
   void synchronize() const override {
-    for (const Stream stream : {Stream::compute, Stream::copy, Stream::network})
-      host_waits_for(stream);
+    for (const Stream stream : all_streams) host_waits_for(stream);
+    for (; running_timers_ > 0; --running_timers_) {
+      const Timer& timer = timers_[running_timers_ - 1];
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, timer.begun.get(), timer.ended.get()),
+            "cudaEventElapsedTime");
+      *timer.seconds += milliseconds / 1000;
+    }
   }
 
   void on_host(Tensor tensor, Access access, const HostWork& work) const override {
-    lend(tensor, Stream::compute, access, work);
+    lend({&tensor, 1}, Stream::compute, access, [&](auto lent) { work(lent.front()); });
   }
 
   [[nodiscard]] const CudaQueue* cuda_queue(Stream stream) const override {
@@ -113,6 +134,11 @@ class Cuda final : public Device {
     Owned<cudaEvent_t> copied{nullptr, cudaEventDestroy};
   };
 
+  struct Timer {
+    Owned<cudaEvent_t> begun, ended;
+    double* seconds = nullptr;
+  };
+
   [[nodiscard]] Line& line(Stream stream) const {
     return lines_.at(static_cast<std::size_t>(stream));
   }
@@ -132,14 +158,19 @@ class Cuda final : public Device {
       check(status, fmt::format("cudaMemcpyAsync of {} bytes", from.size()));
   }
 
-  void lend(Tensor tensor, Stream stream, Access access, const HostWork& work) const {
-    std::vector<std::byte> lent(tensor.bytes());
+  void lend(std::span<const Tensor> tensors, Stream stream, Access access,
+            const JointWork& work) const {
+    std::vector<std::vector<std::byte>> copies;
     // Between two host buffers CUDA may copy at once, so pinned memory needs this first wait.
     host_waits_for(stream);
-    if (access != Access::write) transfer(bytes_of(tensor), lent.data(), stream);
+    for (const Tensor& tensor : tensors) {
+      std::byte* lent = copies.emplace_back(tensor.bytes()).data();
+      if (access != Access::write) transfer(bytes_of(tensor), lent, stream);
+    }
     host_waits_for(stream);
-    work(lent);
-    if (access != Access::read) transfer(lent, bytes_of(tensor).data(), stream);
+    work(std::vector<std::span<std::byte>>(copies.begin(), copies.end()));
+    for (std::size_t i = 0; access != Access::read && i < tensors.size(); ++i)
+      transfer(copies[i], bytes_of(tensors[i]).data(), stream);
     host_waits_for(stream);
   }
 
@@ -173,9 +204,11 @@ class Cuda final : public Device {
     return (pinned ? pinned_blocks_ : device_blocks_).emplace_back(block);
   }
 
-  mutable std::array<Line, stream_count> lines_;
+  mutable std::array<Line, all_streams.size()> lines_;
   mutable std::array<Staging, 8> staging_;
   mutable std::size_t uploads_ = 0;
+  mutable std::deque<Timer> timers_;
+  mutable std::size_t running_timers_ = 0;
   std::vector<void*> device_blocks_;
   std::vector<void*> pinned_blocks_;
 };

@@ -25,6 +25,13 @@ void check(ncclResult_t status, std::string_view operation) {
   if (status != ncclSuccess) fail("{} failed: {}", operation, explain(status));
 }
 
+ncclDataType_t nccl_type(DType type) {
+  if (type == DType::bf16) return ncclBfloat16;
+  if (type == DType::f16) return ncclFloat16;
+  if (type != DType::f32) fail("rows of {} cannot be summed over ranks", name_of(type));
+  return ncclFloat32;
+}
+
 ncclUniqueId shared_id(const Communicator& ranks) {
   ncclUniqueId id{};
   ranks.on_root([&] { check(ncclGetUniqueId(&id), "ncclGetUniqueId"); });
@@ -106,16 +113,16 @@ class NcclCollectives final : public Collectives {
   }
 
   void reduce_rows(Tensor matrix) override {
-    require_type(matrix, DType::f32);
-    run_on_rows("reduce-scatter", matrix,
-                [&](const RowCall& call, ncclComm_t comm, cudaStream_t stream) {
-                  void* share = pointer_to(call.share);
-                  const Index count = call.share.elements();
-                  return call.owner ? ncclReduce(share, share, count, ncclFloat32, ncclSum,
-                                                 *call.owner, comm, stream)
-                                    : ncclReduceScatter(pointer_to(matrix), share, count,
-                                                        ncclFloat32, ncclSum, comm, stream);
-                });
+    const ncclDataType_t type = nccl_type(matrix.type);
+    run_on_rows(
+        "reduce-scatter", matrix, [&](const RowCall& call, ncclComm_t comm, cudaStream_t stream) {
+          void* share = pointer_to(call.share);
+          const Index count = call.share.elements();
+          return call.owner
+                     ? ncclReduce(share, share, count, type, ncclSum, *call.owner, comm, stream)
+                     : ncclReduceScatter(pointer_to(matrix), share, count, type, ncclSum, comm,
+                                         stream);
+        });
   }
 
   void gather_rows(Tensor matrix) override {
@@ -130,7 +137,8 @@ class NcclCollectives final : public Collectives {
   }
 
   void sum(Tensor values) override {
-    require_type(values, DType::f64);
+    if (values.type != DType::f64 || !values.contiguous())
+      fail("a sum over ranks needs a contiguous tensor of fp64");
     if (values.elements() == 0) return;
     link_->run(describe("all-reduce", values), [&](ncclComm_t comm, cudaStream_t stream) {
       return ncclAllReduce(pointer_to(values), pointer_to(values), values.elements(), ncclFloat64,
@@ -138,12 +146,23 @@ class NcclCollectives final : public Collectives {
     });
   }
 
- private:
-  static void require_type(const Tensor& tensor, DType type) {
-    if (tensor.type != type || !tensor.contiguous())
-      fail("a sum over ranks needs a contiguous tensor of {}", name_of(type));
+  void exchange(std::span<const Message> sent, std::span<const Message> received) override {
+    const std::string description =
+        fmt::format("NCCL exchange of {} and {} messages among {} ranks", sent.size(),
+                    received.size(), ranks_.size());
+    link_->run(description, [&](ncclComm_t comm, cudaStream_t stream) {
+      check(ncclGroupStart(), description);
+      for (const auto& [peer, tensor] : sent)
+        check(ncclSend(pointer_to(tensor), tensor.bytes(), ncclUint8, peer, comm, stream),
+              description);
+      for (const auto& [peer, tensor] : received)
+        check(ncclRecv(pointer_to(tensor), tensor.bytes(), ncclUint8, peer, comm, stream),
+              description);
+      return ncclGroupEnd();
+    });
   }
 
+ private:
   [[nodiscard]] std::string describe(std::string_view operation, const Tensor& tensor) const {
     return fmt::format("NCCL {} of {} x {} {} ({}) over {} ranks", operation, tensor.rows,
                        tensor.columns, name_of(tensor.type), format_bytes(tensor.bytes()),
@@ -171,9 +190,9 @@ class NcclCollectives final : public Collectives {
 bool has_nccl() { return true; }
 
 std::unique_ptr<Collectives> open_nccl_collectives(const device::Device& device,
-                                                   const Communicator& ranks,
+                                                   const Communicator& ranks, device::Stream stream,
                                                    double deadline_seconds) {
-  const device::CudaQueue* queue = device.cuda_queue(device::Stream::network);
+  const device::CudaQueue* queue = device.cuda_queue(stream);
   if (queue == nullptr) fail("NCCL needs a GPU");
   return std::make_unique<NcclCollectives>(queue->stream, ranks, deadline_seconds);
 }

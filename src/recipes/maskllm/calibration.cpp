@@ -18,20 +18,21 @@ Calibration::Calibration(const train::Context& context, const Options& options,
     : context_(context),
       options_(options),
       seq_len_(context.settings.data.seq_len.value()),
-      rows_per_chunk_(std::min(options.calibration_rows, divide_up(tokens_per_chunk, seq_len_))) {
+      rows_per_chunk_(std::min(options.calibration_rows, divide_up(tokens_per_chunk, seq_len_))),
+      block_(context.rank, context.base, context.network.type(), seq_len_, memory) {
   const DType type = context.network.type();
   const Index tokens = rows_per_chunk_ * seq_len_;
   const Index step = tile_size(context.device);
   Index widest = 0;
   for (const model::ParameterId id : options.masked_ids()) {
     const model::Parameter& matrix = context.base.parameters()[id];
-    if (inputs_.contains(matrix.place)) continue;
-    inputs_[matrix.place].values = memory.take(type, tokens, matrix.columns);
+    if (inputs_.contains(site_of(matrix))) continue;
+    inputs_[site_of(matrix)].values = memory.take(type, tokens, matrix.columns);
     widest = std::max(widest, std::min(step, matrix.columns));
     Range{0, matrix.columns}.for_each_piece(step, [&](Range rows) {
       Range{rows.begin, off_diagonal ? matrix.columns : rows.end}.for_each_piece(
           step, [&](Range columns) {
-            tiles_.push_back({matrix.place, rows, columns,
+            tiles_.push_back({site_of(matrix), rows, columns,
                               memory.take(DType::f64, rows.size(), columns.size())});
           });
     });
@@ -57,14 +58,14 @@ void Calibration::for_each_chunk(const std::function<void(Range, Tensor)>& visit
 Index Calibration::begin(const data::TrainingRows& data) {
   data_ = &data;
   rows_ = std::min(options_.calibration_rows, data.rows_per_pass());
-  for_each_chunk([&](Range rows, Tensor stream) { context_.network.embed(data, rows, stream); });
+  for_each_chunk([&](Range rows, Tensor stream) { block_.embed(data, rows, stream); });
   return rows_;
 }
 
-void Calibration::multiply(model::ParameterId weight, Tensor input) {
+void Calibration::note_input(model::ParameterId weight, Tensor input) {
   const model::Parameter& matrix = context_.base.parameters()[weight];
   if (!options_.masks(matrix)) return;
-  Inputs& inputs = inputs_.at(matrix.place);
+  Inputs& inputs = inputs_.at(site_of(matrix));
   const Range tokens = Range{0, input.rows}.shifted(inputs.count);
   context_.device.run(kernels::Combine{.in = input, .out = inputs.values.row_range(tokens)});
   inputs.count = tokens.end;
@@ -74,7 +75,7 @@ void Calibration::add_products() const {
   const device::Device& device = context_.device;
   run_alone(device, std::ssize(tiles_), [&](Index number, int worker) {
     const Tile& tile = tiles_[number];
-    const Inputs& inputs = inputs_.at(tile.place);
+    const Inputs& inputs = inputs_.at(tile.site);
     if (inputs.count == 0) return;
     const Tensor x = inputs.values.first_rows(inputs.count);
     const Tensor product = products_[worker].reshaped(tile.sum.rows, tile.sum.columns);
@@ -85,24 +86,21 @@ void Calibration::add_products() const {
   });
 }
 
-void Calibration::measure(Index layer, bool advance) {
+void Calibration::measure(bool advance) {
   const device::Device& device = context_.device;
   for (const Tile& tile : tiles_) device.run(kernels::Fill{tile.sum});
   for_each_chunk([&](Range rows, Tensor stream) {
-    for (auto& [place, inputs] : inputs_) inputs.count = 0;
-    context_.network.run_block(*data_, rows, layer, stream, advance ? stream : Tensor{}, *this);
+    for (auto& [site, inputs] : inputs_) inputs.count = 0;
+    block_.run(*data_, rows, stream, advance ? stream : Tensor{},
+               std::bind_front(&Calibration::note_input, this));
     add_products();
   });
-  device.order(device::Stream::compute, device::Stream::network);
-  for (const Tile& tile : tiles_) context_.collectives.sum(tile.sum);
+  for (const Tile& tile : tiles_) context_.rank.grid.world.sum(tile.sum);
   device.synchronize();
 }
 
-void Calibration::advance(Index layer) {
-  model::Boundaries unwatched;
-  for_each_chunk([&](Range rows, Tensor stream) {
-    context_.network.run_block(*data_, rows, layer, stream, stream, unwatched);
-  });
+void Calibration::advance() {
+  for_each_chunk([&](Range rows, Tensor stream) { block_.run(*data_, rows, stream, stream); });
 }
 
 std::vector<float> Calibration::hessian_of(const Tile& tile) const {
@@ -114,10 +112,10 @@ std::vector<float> Calibration::hessian_of(const Tile& tile) const {
   return values;
 }
 
-std::vector<float> Calibration::diagonal(model::Place place) const {
+std::vector<float> Calibration::diagonal(const model::Parameter& matrix) const {
   std::vector<float> diagonal;
   for (const Tile& tile : tiles_) {
-    if (tile.place != place || tile.rows != tile.columns) continue;
+    if (tile.site != site_of(matrix) || tile.rows != tile.columns) continue;
     const std::vector<float> values = hessian_of(tile);
     for (Index i = 0; i < tile.rows.size(); ++i)
       diagonal.push_back(values[i * (tile.rows.size() + 1)]);
@@ -125,12 +123,12 @@ std::vector<float> Calibration::diagonal(model::Place place) const {
   return diagonal;
 }
 
-void Calibration::write_hessian(model::Place place, std::span<const float> diagonal,
+void Calibration::write_hessian(const model::Parameter& matrix, std::span<const float> diagonal,
                                 Tensor out) const {
   const device::Device& device = context_.device;
   run_alone(device, std::ssize(tiles_), [&](Index number, int worker) {
     const Tile& tile = tiles_[number];
-    if (tile.place != place) return;
+    if (tile.site != site_of(matrix)) return;
     std::vector<float> values = hessian_of(tile);
     for (Index i = 0; tile.rows == tile.columns && i < tile.rows.size(); ++i)
       values[i * (tile.rows.size() + 1)] = diagonal[tile.rows.begin + i];

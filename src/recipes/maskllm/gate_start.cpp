@@ -66,7 +66,8 @@ double GateStart::fill(ParameterId id) const {
   device.run(kernels::RowSums{gates, row_sums_, row_squares_});
   // In fp64 from each row's sums, so that the result does not depend on who holds which rows.
   const auto total = [&](Tensor by_row) {
-    const std::vector<float> terms = device.download(by_row.first_rows(gates.rows));
+    const std::vector<float> terms =
+        device.download(context_.rank.sharding[id].own.reported_part(by_row));
     return context_.ranks.sum_of(std::accumulate(terms.begin(), terms.end(), 0.0));
   };
   const double sum = total(row_sums_);
@@ -105,7 +106,13 @@ void GateStart::set(const data::TrainingRows& data) {
   if (!context_.settings.run.benchmark)
     file.emplace(prior_file(), context_.base, options_, context_.ranks);
   prior_->find(data, [&](const PrunedRows& pruned) {
-    if (file) file->write(pruned.id, pruned.rows, pruned.choices);
+    const Range rows = pruned.rows.intersect(context_.rank.sharding[pruned.id].own.reported);
+    if (file && !rows.empty()) {
+      const Index groups = std::ssize(pruned.choices) / pruned.rows.size();
+      file->write(pruned.id, rows,
+                  std::span(pruned.choices)
+                      .subspan((rows.begin - pruned.rows.begin) * groups, rows.size() * groups));
+    }
     add_prior(pruned, options_.prior_strength * deviations.at(pruned.id));
   });
   if (file) file->commit();

@@ -10,12 +10,13 @@ void export_mask(const std::filesystem::path& folder, const train::Context& cont
                  const Options& options, const model::RowReader& weights,
                  const ChoiceReader& choices) {
   const model::Source& base = context.base;
-  model::export_model(folder, base, under_mask(base, options, weights, choices), context.ranks);
+  model::export_model(folder, base, under_mask(base, options, weights, choices),
+                      context.rank.reported_rows(), context.ranks);
 
   MaskWriter mask(folder / "mask.h5", base, options, context.ranks);
   context.ranks.agree([&] {
     for (const model::ParameterId id : options.masked_ids()) {
-      context.network.own_rows(id).for_each_piece(
+      context.rank.sharding[id].own.reported.for_each_piece(
           model::rows_per_transfer(base.parameters()[id]),
           [&](Range rows) { mask.write(id, rows, choices(id, rows)); });
     }

@@ -58,13 +58,14 @@ void MaskLearning::add_layer(ParameterId id) {
   const model::Parameter& matrix = context_.base.parameters()[id];
   const Index groups = matrix.columns / options_.m;
   groups_ += matrix.rows * groups;
-  Layer& layer = layers_.emplace_back(Layer{id, context_.network.own_rows(id)});
-  const Index rows = layer.rows.size();
+  Layer& layer = layers_.emplace_back(Layer{id, context_.rank.sharding[id].own});
+  const Index rows = layer.rows.held.size();
   layer.dense = masters_ ? (*masters_)[id] : context_.network.own_teacher_weights(id);
-  if (!layer.dense)
+  layer.reads_dense = !layer.dense;
+  if (layer.reads_dense)
     layer.dense = device.allocate("frozen weights", context_.network.type(), rows, matrix.columns);
-  layer.gates = context_.optimizer.add(
-      matrix.name + ".gates", {matrix.rows, sparsity_.candidates(), groups}, {.decays = true});
+  layer.gates = context_.optimizer.add(matrix.name + ".gates", id, {sparsity_.candidates(), groups},
+                                       {.decays = true});
   if (context_.training && (options_.draws > 1 || masters_)) {
     layer.gate_gradient = device.allocate("gradients", DType::f32, rows, layer.gates.columns,
                                           context_.optimizer.placement().values);
@@ -76,10 +77,13 @@ void MaskLearning::add_layer(ParameterId id) {
 void MaskLearning::load_frozen() {
   if (masters_) return;
   context_.network.load(unmasked(), context_.base.reader());
-  if (context_.network.own_teacher_weights(layers_.front().id)) return;  // they are the teacher's
   Progress progress("loading the masked layers", std::ssize(layers_));
   for (const Layer& layer : layers_) {
-    context_.network.read_rows(layer.id, context_.base.reader(), layer.dense);
+    context_.ranks.agree([&] {
+      if (!layer.reads_dense) return;
+      train::upload_rows(context_.device, context_.base.parameters()[layer.id], layer.id,
+                         context_.base.reader(), layer.rows.held, layer.dense);
+    });
     progress.advance(1);
   }
 }
@@ -107,7 +111,7 @@ kernels::MaskDraw MaskLearning::draw_of(const Layer& layer, const train::Update&
           static_cast<float>(now.temperature),
           {update.seed, Purpose::gumbel_noise, narrow<std::uint32_t>(layer.id),
            narrow<std::uint32_t>(update.step), narrow<std::uint32_t>(draw)},
-          layer.rows.begin,
+          layer.rows.held.begin,
           static_cast<float>(options_.noise.value()),
           options_.hard.value()};
 }
@@ -157,7 +161,8 @@ void MaskLearning::step(const train::Update& update) const {
          },
          [&, gradient](const kernels::AdamWStep& step) {
            device.run(kernels::GateAdamW{gradient, layer.gate_gradient, step, layer.row_sums});
-           context_.totals.add("mask_change", layer.row_sums, 1 / static_cast<double>(groups_));
+           context_.totals.add("mask_change", layer.rows.reported_part(layer.row_sums),
+                               1 / static_cast<double>(groups_));
          }});
   }
   context_.optimizer.step(update, gradients);
@@ -173,8 +178,8 @@ train::Series MaskLearning::update(const train::Update& update) {
     });
     context_.network.accumulate(update, update.rows.part(draw, options_.draws), context_.totals);
     for (const Layer& layer : layers_) {
-      context_.totals.add("regulariser", layer.row_squares, per_draw);
-      context_.totals.add("max_probability", layer.row_sums,
+      context_.totals.add("regulariser", layer.rows.reported_part(layer.row_squares), per_draw);
+      context_.totals.add("max_probability", layer.rows.reported_part(layer.row_sums),
                           per_draw / static_cast<double>(groups_));
     }
     store_gradients(update, draw);
@@ -211,7 +216,7 @@ std::vector<train::Baseline> MaskLearning::baselines() {
 
 Choices MaskLearning::choices(ParameterId id, Range rows) const {
   const Layer& layer = *std::ranges::find(layers_, id, &Layer::id);
-  const Range local = rows.shifted(-layer.rows.begin);
+  const Range local = rows.shifted(-layer.rows.held.begin);
   const Tensor out = choices_.reshaped(rows.size(), layer.dense.columns / options_.m);
   context_.device.run(kernels::HardMask{.sparsity = sparsity_,
                                         .gates = layer.gates.row_range(local),

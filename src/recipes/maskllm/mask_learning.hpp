@@ -28,8 +28,9 @@ class MaskLearning final : public train::Recipe {
   /// This rank's rows of one masked matrix.
   struct Layer {
     model::ParameterId id;
-    Range rows;
+    train::RowShare rows;
     Tensor dense;
+    bool reads_dense = false;  ///< unless they are the teacher's or the masters
     Tensor gates;
     Tensor gate_gradient;  ///< only where it cannot be evaluated again during the step
     Tensor row_sums, row_squares;

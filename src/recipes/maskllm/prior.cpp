@@ -57,10 +57,7 @@ void Prior::find(const data::TrainingRows& data, const Sink& sink) {
   const model::Source& base = context_.base;
   Index calibration_rows = 0;
   if (kind_ == PriorKind::file) file_ = open_mask(options_.prior, base, options_, context_.ranks);
-  if (calibration_) {
-    context_.network.load(model::any_parameter, base.reader());
-    calibration_rows = calibration_->begin(data);
-  }
+  if (calibration_) calibration_rows = calibration_->begin(data);
   {
     const std::vector<model::ParameterId>& ids = options_.masked_ids();
     const auto layer_of = [&](model::ParameterId id) {
@@ -72,9 +69,10 @@ void Prior::find(const data::TrainingRows& data, const Sink& sink) {
     for (Index layer = 0; layer < layers; ++layer, progress.advance(1)) {
       const bool has_masks = layer_of(*id) == layer;
       const bool passes_twice = sees_pruned_blocks_ || !has_masks;
-      if (calibration_ && has_masks) calibration_->measure(layer, /*advance=*/!passes_twice);
+      if (calibration_) calibration_->block().load(layer);
+      if (calibration_ && has_masks) calibration_->measure(/*advance=*/!passes_twice);
       for (; id != ids.end() && layer_of(*id) == layer; ++id) prune_matrix(*id, sink);
-      if (calibration_ && passes_twice && layer + 1 < layers) calibration_->advance(layer);
+      if (calibration_ && passes_twice && layer + 1 < layers) calibration_->advance();
     }
   }
   context_.device.synchronize();
@@ -89,7 +87,9 @@ std::vector<float> Prior::weigh_inputs(model::ParameterId id) {
   const std::string& name = context_.base.pieces(id).front().name;
   std::vector<float> importance(matrix.columns, 1);
   if (!calibration_) return importance;
-  const std::vector<float> squares = calibration_->diagonal(matrix.place);
+  std::vector<float> squares = calibration_->diagonal(matrix);
+  // An expert that no token picked must not lose its weights for that: magnitudes decide.
+  if (matrix.expert && std::ranges::max(squares) == 0) std::ranges::fill(squares, 1);
   if (!std::ranges::all_of(squares, [](float square) { return std::isfinite(square); })) {
     fail("the inputs of {} are not finite; check the model's weights{}", name,
          context_.network.type() == DType::f16 ? ", or use bf16, which has fp32's range" : "");
@@ -103,7 +103,7 @@ std::vector<float> Prior::weigh_inputs(model::ParameterId id) {
   const double mean =
       std::accumulate(diagonal.begin(), diagonal.end(), 0.0) / static_cast<double>(matrix.columns);
   for (float& entry : diagonal) entry += static_cast<float>(options_.damping * mean);
-  calibration_->write_hessian(matrix.place, diagonal, sparsegpt_->hessian(matrix.columns));
+  calibration_->write_hessian(matrix, diagonal, sparsegpt_->hessian(matrix.columns));
   if (!sparsegpt_->factor(diagonal)) {
     refuse(
         "the Hessian of {} is singular: the calibration rows do not span its {} inputs, and "
@@ -137,7 +137,10 @@ void Prior::prune_matrix(model::ParameterId id, const Sink& sink) {
   const Range own = context_.network.own_rows(id);
   const Index rows_at_once = round_up(model::rows_per_transfer(matrix), tile_size(context_.device));
   context_.device.synchronize();
+  const train::BlockRunner* block = sees_pruned_blocks_ ? &calibration_.value().block() : nullptr;
+  if (block != nullptr) block->clear(id);
   context_.ranks.agree([&] {
+    if (own.empty()) return;
     const std::vector<float> importance = weigh_inputs(id);
     PrunedRows pruned{id};
     Range{0, matrix.rows}.for_each_piece(rows_at_once, [&](Range piece) {
@@ -159,12 +162,10 @@ void Prior::prune_matrix(model::ParameterId id, const Sink& sink) {
       }
       prune(options_.sparsity(), pruned.choices, pruned.weights);
       sink(pruned);
-      if (!sees_pruned_blocks_) return;
-      context_.device.upload(pruned.weights,
-                             context_.network.own_weights(id).row_range(rows.shifted(-own.begin)));
+      if (block != nullptr) block->set_own_rows(id, rows, pruned.weights);
     });
   });
-  if (sees_pruned_blocks_) context_.network.share_weights(id);
+  if (block != nullptr) block->share(id);
 }
 
 }  // namespace llmtrain::recipes::maskllm

@@ -24,7 +24,7 @@ class Prior {
 
   Prior(const train::Context& context, const Options& options, device::Arena& memory);
 
-  /// Collective. Overwrites the network's working weights. `sink` must not communicate.
+  /// Collective. `sink` must not communicate.
   void find(const data::TrainingRows& data, const Sink& sink);
 
  private:

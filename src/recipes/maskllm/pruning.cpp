@@ -17,10 +17,10 @@ class Pruning final : public train::Recipe {
       : context_(context), options_(options) {
     for (const ParameterId id : options.masked_ids()) {
       const model::Parameter& matrix = context.base.parameters()[id];
-      choices_[id] = context.optimizer.hold(matrix.name + ".choices",
-                                            {matrix.rows, matrix.columns / options.m});
+      choices_[id] =
+          context.optimizer.hold(matrix.name + ".choices", id, {matrix.columns / options.m});
       if (options.prior_kind() == PriorKind::sparsegpt_update)
-        updated_[id] = context.optimizer.hold(matrix.name, {matrix.rows, matrix.columns});
+        updated_[id] = context.optimizer.hold(matrix.name, id, {matrix.columns});
     }
     if (!context.training) return;
     device::Arena memory(context.device, "calibration", {});

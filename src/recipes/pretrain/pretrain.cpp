@@ -1,8 +1,8 @@
 #include "recipes/pretrain/pretrain.hpp"
 
 #include "llmtrain/core/console.hpp"
-#include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/model/export.hpp"
+#include "llmtrain/model/flops.hpp"
 #include "llmtrain/train/master_weights.hpp"
 #include "recipes/pretrain/default_schedule.hpp"
 #include "recipes/pretrain/sparse_base.hpp"
@@ -14,6 +14,7 @@ using model::ParameterId;
 
 struct Options {
   bool keep_sparsity = true;
+  std::optional<double> router_loss;
 };
 
 class Pretraining final : public train::Recipe {
@@ -34,14 +35,20 @@ class Pretraining final : public train::Recipe {
     train::Network& network = context_.network;
     set_result_weights();
     network.accumulate(update, update.rows, context_.totals);
-    // With no gradient, a zero gains no momentum, and decay leaves it as it is.
-    for (const ParameterId id : sparse_)
-      context_.device.run(kernels::CopyZeros{masters_[id], network.own_gradient(id)});
     std::vector<train::Gradient> gradients;
     for (ParameterId id = 0; id < context_.base.parameters().size(); ++id)
       gradients.push_back(train::stored_gradient(context_.device, network.own_gradient(id)));
+    for (const ParameterId id : sparse_) gradients[id].keeps_zeros = true;
     context_.optimizer.step(update, gradients);
     return {};
+  }
+
+  [[nodiscard]] train::Series rates(double tokens_per_second, double peak) const override {
+    const auto parameters = static_cast<double>(context_.base.parameters().elements());
+    const double flops = model::conventional_flops_per_token(
+        context_.base.config(), context_.settings.data.seq_len.value());
+    return {{"tflops", 6 * parameters * tokens_per_second / 1e12},
+            {"mfu", flops * tokens_per_second / peak}};
   }
 
   void set_result_weights() override { masters_.publish(model::any_parameter); }
@@ -49,7 +56,8 @@ class Pretraining final : public train::Recipe {
   [[nodiscard]] std::string result_name() const override { return "trained"; }
 
   void export_to(const std::filesystem::path& folder) override {
-    model::export_model(folder, context_.base, masters_.reader(), context_.ranks);
+    model::export_model(folder, context_.base, masters_.reader(), context_.rank.reported_rows(),
+                        context_.ranks);
   }
 
  private:
@@ -64,14 +72,28 @@ class Definition final : public train::RecipeDefinition {
   void declare(deck::Schema& schema) override {
     schema.key("pretrain.keep_sparsity", options_.keep_sparsity)
         .help("Where a linear layer of the base model is N:M sparse, keep its zeros.");
+    schema.key("pretrain.router_loss", options_.router_loss)
+        .at_least(0)
+        .derived_default("the model's, if its configuration turns that loss on")
+        .help("The weight of the auxiliary loss that spreads tokens evenly over experts.");
   }
 
   void complete(train::Settings& settings, const model::Source& base,
                 const deck::Schema& schema) override {
     choose_default_schedule(settings, base.config(), schema);
+    const model::Experts& experts = base.config().experts;
+    if (experts.count > 0)
+      options_.router_loss = options_.router_loss.value_or(experts.loss_weight);
+    if (experts.count == 0 && options_.router_loss)
+      schema.refuse("pretrain.router_loss", "the model has no experts; remove it");
   }
 
-  [[nodiscard]] train::Objective objective() const override { return {model::any_parameter}; }
+  [[nodiscard]] train::Objective objective() const override {
+    return {.needs_gradient = model::any_parameter,
+            .router_loss = options_.router_loss.value_or(0)};
+  }
+
+  [[nodiscard]] bool suits_muon() const override { return true; }
 
   [[nodiscard]] std::unique_ptr<train::Recipe> build(const train::Context& context) const override {
     return std::make_unique<Pretraining>(context, options_);

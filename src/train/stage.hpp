@@ -1,0 +1,83 @@
+#pragma once
+
+#include <vector>
+
+#include "llmtrain/parallel/pipeline.hpp"
+#include "llmtrain/train/network.hpp"
+#include "train/context_attention.hpp"
+#include "train/gradient_sums.hpp"
+#include "train/saved_activations.hpp"
+#include "train/slice_peers.hpp"
+#include "train/working_weights.hpp"
+
+namespace llmtrain::train {
+
+/// Takes micro-batches through this rank's chunks of the model, in the order of the pipeline's
+/// schedule. Without a pipeline, the one chunk is the whole model.
+class Stage {
+ public:
+  /// What the passes work on. Null where there is no teacher, or no training.
+  struct Operands {
+    WorkingWeights& weights;
+    WorkingWeights* teacher;
+    GradientSums* gradients;
+  };
+
+  Stage(const Rank& rank, const Network::Shape& shape, const Objective& objective,
+        const Operands& operands);
+
+  // Both are collective, and add this rank's part of the result to the totals.
+  void train(const Update& update, Range rows, Totals& totals);
+  void score(const data::Rows& data, Range rows, const std::string& label, Totals& totals);
+
+ private:
+  /// What one micro-batch leaves in one chunk between its forward and its backward pass.
+  struct Flight {
+    SavedActivations saved;
+    Tensor top;  ///< the chunk's output, then its gradient, then that of its input
+    Tensor teacher;
+    Tensor loads_below, all_loads;  ///< of the experts: up to this chunk, and of the whole model
+  };
+
+  /// This rank's rows, in as many micro-batches as every other rank takes. Some may be empty.
+  struct Deal {
+    const data::Rows& data;
+    Range own;
+    Index passes;
+
+    [[nodiscard]] Range rows(Index pass) const { return own.part(pass, passes); }
+  };
+
+  [[nodiscard]] Deal deal(const data::Rows& data, Range rows) const;
+  [[nodiscard]] bool is_last(int chunk) const { return chunk + 1 == std::ssize(layout_.chunks); }
+
+  /// Calls act(action, flight) for each of this stage's actions, with its micro-batch loaded.
+  template <class Act>
+  void follow_schedule(const Deal& deal, bool backward, const Act& act);
+  void load_batch(const data::Rows& data, Range rows);
+  void exchange(const parallel::Beat& beat, const Deal& deal, bool training);
+
+  /// Layer -1 is the embedding, and the one after the last block is the head.
+  void fetch(WorkingWeights& weights, Index layer) const;
+  /// A forward pass that keeps nothing but the chunk's output. `in` may be `top`.
+  void infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top);
+  void forward(model::Pass pass, int chunk, Flight& flight);
+  void predict(const model::Pass& pass, Flight& flight, const Update& update);
+  void backward(model::Pass pass, int chunk, Flight& flight, bool follows_forward);
+
+  Rank rank_;
+  const parallel::Layout& layout_;
+  Network::Shape shape_;
+  Objective objective_;
+  Operands operands_;
+  device::Arena workspace_;
+  ContextAttention* context_ = nullptr;  ///< the decoder's, under context parallelism
+  model::Decoder decoder_;
+  SlicePeers peers_;
+  data::Batch host_batch_;
+  model::DeviceBatch batch_;
+  std::vector<Flight> flights_;
+  Tensor losses_, router_losses_;
+};
+
+}  // namespace llmtrain::train
