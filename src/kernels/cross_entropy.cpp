@@ -17,10 +17,22 @@ struct SumsOfRow {
     team.for_each(classes,
                   [&](Lanes at) { partial += at.live(exponential(at.load(logits) - largest)); });
     const float sum = team.sum(partial);
+    Pack firsts = splat(1 - static_cast<float>(classes));  // negated, and a class even for NaN
+    if (op.finds_likeliest) {
+      team.for_each(classes, [&](Lanes at) {
+        const Pack x = at.load(logits, minus_infinity);
+        const float first = -static_cast<float>(at.first);
+        firsts = firsts.max(lanewise([&](int i) {
+          return x.coeff(i) == largest ? first - static_cast<float>(i) : minus_infinity;
+        }));
+      });
+    }
+    const float likeliest = static_cast<float>(op.first_class) - team.max(firsts);
     if (!team.leads()) return;
     const Index target = *row_of<std::int32_t>(op.targets, row) - op.first_class;
     auto* sums = row_of<float>(op.sums, row);
     sums[largest_logit] = largest;
+    sums[likeliest_class] = likeliest;
     sums[exponential_sum] = sum;
     sums[target_logit] = target >= 0 && target < classes ? to_float(logits[target]) : 0;
   }
@@ -29,9 +41,12 @@ struct SumsOfRow {
 struct JoinRow {
   static LLMTRAIN_KERNEL void apply(const JoinLogitSums& op, Team team, Index row) {
     if (!team.leads()) return;
-    float largest = minus_infinity;
-    for (Index part = row; part < op.parts.rows; part += op.sums.rows)
-      largest = fmaxf(largest, row_of<float>(op.parts, part)[largest_logit]);
+    const float* best = row_of<float>(op.parts, row);
+    for (Index part = row; part < op.parts.rows; part += op.sums.rows) {
+      if (row_of<float>(op.parts, part)[largest_logit] > best[largest_logit])
+        best = row_of<float>(op.parts, part);
+    }
+    const float largest = best[largest_logit];
     float sum = 0;
     float target = 0;
     for (Index part = row; part < op.parts.rows; part += op.sums.rows) {
@@ -43,6 +58,7 @@ struct JoinRow {
     sums[largest_logit] = largest;
     sums[exponential_sum] = sum;
     sums[target_logit] = target;
+    sums[likeliest_class] = best[likeliest_class];
   }
 };
 
@@ -52,6 +68,9 @@ struct LossOfRow {
     const float* sums = row_of<float>(op.sums, row);
     const float loss = logf(sums[exponential_sum]) + (sums[largest_logit] - sums[target_logit]);
     *row_of<float>(op.losses, row) += *row_of<float>(op.weights, row) * loss;
+    if (!op.outcomes) return;
+    row_of<float>(op.outcomes, row)[0] = static_cast<float>(*row_of<std::int32_t>(op.targets, row));
+    row_of<float>(op.outcomes, row)[1] = sums[likeliest_class];
   }
 };
 

@@ -40,11 +40,12 @@ struct CombineRow {
   }
 };
 
+template <class T>
 struct ZerosRow {
   static LLMTRAIN_KERNEL void apply(const CopyZeros& op, Team team, Index row) {
-    auto* values = row_of<float>(op.values, row);
+    auto* values = row_of<T>(op.values, row);
     team.for_each(op.values.columns, [&](Lanes at) {
-      const Pack pattern = at.load(row_of<float>(op.pattern, row));
+      const Pack pattern = at.load(row_of<T>(op.pattern, row));
       const Pack old = at.load(values);
       at.store(values, lanewise([&](int i) { return pattern.coeff(i) == 0 ? 0 : old.coeff(i); }));
     });
@@ -63,9 +64,7 @@ void FillNormal::run(const Queue& queue) const {
   launch<NormalRow>(queue, *this, out.rows, out.columns);
 }
 
-void CopyZeros::run(const Queue& queue) const {
-  launch<ZerosRow>(queue, *this, values.rows, values.columns);
-}
+void CopyZeros::run(const Queue& queue) const { launch<ZerosRow>(queue, *this, values); }
 
 void Combine::run(const Queue& queue) const {
   const auto launch_for = [&]<class In, class T>(In, T) {

@@ -29,7 +29,7 @@ LLMTRAIN_KERNEL Pack token_factors(const Dropout& key, Index row, Index first_co
                                    const Factor& factor) {
   const Index place = key.first_token + (key.places ? *row_of<std::int32_t>(key.places, row) : row);
   Pack factors;
-  draw_lanes(key.random, place, first_column, [&](int i, RandomBits bits) {
+  draw_lanes(key.random, place, key.first_column + first_column, [&](int i, RandomBits bits) {
     factors.data()[i] = factor(open_uniform<23>(bits.word[0] >> 9U));
   });
   return factors;

@@ -84,12 +84,13 @@ class Decoder::Block : Steps {
 
   void attention_backward(const Tensor& d_middle, const Tensor& d_stream) const {
     const OutputGradient d_branch = output_gradient(
+        ids_.attention_out.weight,
         leave_backward(DropoutSite::attention_branch, ids_.attention_out, d_middle));
-    weight_gradient(ids_.attention_out.weight, attended_, d_branch);
+    weight_gradient(attended_, d_branch);
     if (!wanted_below(ids_.attention_out.weight)) return;
     const Tensor d_attended = live(decoder().d_attended_);
     const Tensor d_qkv = decoder().d_wide_.reshaped(qkv_.rows, qkv_.columns);
-    input_gradient(ids_.attention_out.weight, d_branch, d_attended);
+    input_gradient(d_branch, d_attended);
     if (config().qk_norm) prepare_heads();
     decoder().attention_->backward(attention(),
                                    {d_attended, queries(d_qkv), keys(d_qkv), values(d_qkv)});
@@ -115,11 +116,11 @@ class Decoder::Block : Steps {
     const bool goes_on = wanted_below(first.weight);
     const Tensor normed = norm(norm_ids, source);
     bias_gradient(first.bias, d_out);
-    const OutputGradient d_product = output_gradient(d_out);
-    if (goes_on) input_gradient(first.weight, d_product, d_normed_);
+    const OutputGradient d_product = output_gradient(first.weight, d_out);
+    if (goes_on) input_gradient(d_product, d_normed_);
     pass().peers.wait();
     if (goes_on) pass().peers.sum_tokens(d_normed_);
-    weight_gradient(first.weight, normed, d_product);
+    weight_gradient(normed, d_product);
     pass().peers.wait();
     if (goes_on) norm_backward(norm_ids, source, d_normed_, d_stream, /*accumulate=*/true);
   }
@@ -182,7 +183,8 @@ class Decoder::Block : Steps {
             .scale = static_cast<float>(config().score_scales[layer_]),
             .dropout = dropped,
             .out = attended_,
-            .log_sums = live(slot_.log_sums)};
+            .log_sums = live(slot_.log_sums),
+            .layer = layer_};
   }
 
   [[nodiscard]] Tensor queries(const Tensor& qkv) const {

@@ -6,6 +6,7 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/gather.hpp"
 #include "llmtrain/kernels/sums.hpp"
+#include "model/adapters.hpp"
 #include "model/mixture.hpp"
 #include "model/steps.hpp"
 
@@ -68,6 +69,7 @@ Decoder::Decoder(device::Device& device, device::Arena& memory, const Config& wh
         memory.take(DType::f32, capacity.tokens * (config_.heads + config_.key_heads), 2);
   }
   if (config_.experts.count > 0) mixture_ = std::make_unique<MixtureMemory>(memory, *this);
+  if (!config_.adapters.empty()) adapters_ = std::make_unique<AdapterMemory>(memory, *this);
   if (capacity.head) allocate_head(memory);
   if (capacity.backward) allocate_backward(device, memory);
 }
@@ -131,6 +133,7 @@ void Decoder::embed(const Pass& pass, Tensor out) const {
   const Lease positions(pass.weights, parameters_.position_embedding);
   const Tensor all = steps.live(branch_);
   device_.run(kernels::GatherRows{*tokens, pass.batch.tokens, all});
+  Adapters(steps, parameters_.token_embedding).add_to_embeddings(all);
   pass.peers.sum_tokens(all);
   pass.peers.wait();
   if (*positions) {
@@ -147,6 +150,7 @@ void Decoder::embed_backward(const Pass& pass, Tensor d_out) const {
   if (!steps.wanted_below(parameters_.blocks.front().ids.begin)) return;
   const Tensor d_all =
       steps.branch_gradient(steps.stream(d_out), steps.stream_dropout(DropoutSite::embedding));
+  Adapters(steps, parameters_.token_embedding).embeddings_backward(d_all);
   steps.add_gradient(parameters_.position_embedding, [&](Tensor sum) {
     device_.run(kernels::ScatterRows{steps.own(d_all), steps.own(pass.batch.positions),
                                      pass.batch.by_position, sum});

@@ -58,7 +58,9 @@ void DeviceBatch::load(const data::Batch& batch, const Column& token_places) {
     id = id >= first_id && id < end_id ? static_cast<std::int32_t>(id - first_id) : -1;
   own = Range{0, batch.size()}.part(slice_.number, slice_.count);
   tokens = append(ids);
-  places = token_places.empty() ? Tensor{} : append(token_places);
+  Column in_order(token_places.empty() ? batch.size() : 0);
+  std::iota(in_order.begin(), in_order.end(), 0);
+  places = append(token_places.empty() ? in_order : token_places);
   positions = append(batch.positions);
   const auto append_groups = [&](const Column& keys) {
     const auto [members, starts] = group_rows(keys);

@@ -35,21 +35,24 @@ double forward_flops_per_token(const Config& config, Index sequence) {
 double training_flops_per_token(const Config& config, Index sequence,
                                 const ParameterFilter& trained) {
   const Parameters parameters(config);
-  double multiply_adds = 0;
-  bool trained_below = false;
-  const auto add_products = [&](const Parameter& weight) {
-    const int products = 1 + (trained_below ? 1 : 0) + (trained(weight) ? 1 : 0);
-    multiply_adds += products * visited_elements(config, weight);
+  const ParameterId lowest = parameters.lowest(config, trained);
+  double flops = 0;
+  const auto add_products = [&](const Parameter& weight, bool passes_gradient_on) {
+    const int products = 1 + (passes_gradient_on ? 1 : 0) + (trained(weight) ? 1 : 0);
+    flops += 2 * products * visited_elements(config, weight);
   };
-  for (const Parameter& parameter : parameters.all) {
-    if (parameter.role == Role::matrix || parameter.role == Role::router) add_products(parameter);
-    trained_below = trained_below || trained(parameter);
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    const Parameter& parameter = parameters[id];
+    const bool is_looked_up = parameter.place == Place::token_embedding && parameter.users == 1;
+    if (parameter.role == Role::matrix || parameter.role == Role::router ||
+        parameter.role == Role::down || (parameter.role == Role::up && !is_looked_up))
+      add_products(parameter, lowest < id);
   }
-  add_products(parameters[parameters.head]);
-
-  double flops = 2 * multiply_adds;
-  for (Index layer = 0; layer < config.layers; ++layer)
-    flops += 3 * attention_flops_per_token(config, layer, sequence);
+  add_products(parameters[parameters.head], lowest <= parameters.final_norm.weight);
+  for (Index layer = 0; layer < config.layers; ++layer) {
+    const int passes = lowest < parameters.blocks[layer].attention_out.weight ? 3 : 1;
+    flops += passes * attention_flops_per_token(config, layer, sequence);
+  }
   return flops;
 }
 

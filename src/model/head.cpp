@@ -3,7 +3,7 @@
 #include "llmtrain/kernels/gather.hpp"
 #include "llmtrain/kernels/matmul.hpp"
 #include "llmtrain/model/decoder.hpp"
-#include "model/steps.hpp"
+#include "model/adapters.hpp"
 
 namespace llmtrain::model {
 
@@ -20,19 +20,23 @@ Tensor Decoder::scored_states(const Pass& pass, const Tensor& in, const Tensor& 
   return states;
 }
 
-void Decoder::predict(const Pass& pass, const Tensor& states, const Tensor& targets,
-                      const Tensor& logits, const Tensor& sums) const {
+void Decoder::multiply_head(const Pass& pass, const Tensor& states, const Tensor& logits) const {
   const Lease head(pass.weights, parameters_.head);
   device_.run(Matmul{.left = plain(states), .right = transposed(*head), .out = logits});
-  device_.run(kernels::LogitSums{logits, slice_.vocabulary.begin, targets, sums});
+  Adapters({*this, pass}, parameters_.head, /*at_head=*/true).add_to_output(states, logits);
+}
+
+void Decoder::predict(const Pass& pass, const Tensor& states, const Tensor& targets,
+                      const Tensor& logits, const Tensor& sums) const {
+  multiply_head(pass, states, logits);
+  device_.run(kernels::LogitSums{logits, slice_.vocabulary.begin, targets, sums,
+                                 static_cast<bool>(pass.outcomes)});
   pass.peers.join_logit_sums(sums);
 }
 
 void Decoder::logits(const Pass& pass, Tensor in, Tensor out) const {
   const Tensor states = scored_states(pass, in, branch_);
-  const Lease head(pass.weights, parameters_.head);
-  device_.run(Matmul{
-      .left = plain(states), .right = transposed(*head), .out = out.first_rows(states.rows)});
+  multiply_head(pass, states, out.first_rows(states.rows));
 }
 
 void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, float loss_scale,
@@ -45,9 +49,7 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
       teacher == nullptr ? Tensor{} : scored_states(taught_pass, teacher->top, teacher_states_);
   const Tensor states = scored_states(pass, in, branch_);
   const Lease head(pass.weights, parameters_.head);
-  const bool trains_head = d_in && steps.wants(parameters_.head);
-  GradientSink::Target d_head =
-      trains_head ? pass.gradients->open(parameters_.head) : GradientSink::Target{};
+  const Adapters adapters(steps, parameters_.head, /*at_head=*/true);
 
   const Index chunks = divide_up(states.rows, logits_.rows);
   for (Index i = 0; i < chunks; ++i) {
@@ -58,7 +60,8 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
     const Tensor logits = logits_.block({0, x.rows}, {0, config_.vocabulary});
     const Tensor sums = logit_sums_.first_rows(x.rows);
     predict(pass, x, targets, logits, sums);
-    device_.run(kernels::CrossEntropy{sums, weights, losses.row_range(chunk)});
+    device_.run(kernels::CrossEntropy{sums, weights, losses.row_range(chunk), targets,
+                                      pass.outcomes.row_range(chunk)});
     if (!d_in) continue;
 
     kernels::SoftTargets taught;
@@ -69,21 +72,16 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
     }
     device_.run(kernels::CrossEntropyBackward{logits, slice_.vocabulary.begin, targets, sums,
                                               weights, loss_scale, taught});
-    if (trains_head) {
-      device_.run(Matmul{.left = transposed(logits),
-                         .right = plain(x),
-                         .out = d_head.sum,
-                         .accumulate = d_head.holds_terms});
-      d_head.holds_terms = true;
-    }
+    steps.add_product(parameters_.head, {transposed(logits), plain(x)});
+    adapters.begin_backward(logits);
+    adapters.add_to_gradients(x, logits);
     device_.run(Matmul{.left = plain(logits), .right = plain(*head), .out = x});  // x is spent
+    adapters.add_to_input_gradient(x);
   }
   if (!d_in) return;
 
-  if (trains_head) {
-    if (!d_head.holds_terms) device_.run(kernels::Fill{d_head.sum});
-    pass.gradients->close(parameters_.head);
-  }
+  steps.close_gradient(parameters_.head);
+  adapters.close_gradients();
   const Tensor d_normed = steps.live(d_normed_);
   device_.run(kernels::GatherRows{states, pass.batch.scored_rows, d_normed});
   pass.peers.sum_tokens(d_normed);

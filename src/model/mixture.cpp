@@ -78,9 +78,10 @@ void Decoder::Mixture::backward(const Tensor& normed, const Tensor& d_out,
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const Tensor gradient = gradients.row_range(groups[i]);
     const OutputGradient d_product = output_gradient(
+        expert(i).in.weight,
         mlp_out_backward(expert(i).out.weight, mlp_in_.row_range(groups[i]), gradient));
-    weight_gradient(expert(i).in.weight, inputs.row_range(groups[i]), d_product);
-    input_gradient(expert(i).in.weight, d_product, gradient);
+    weight_gradient(inputs.row_range(groups[i]), d_product);
+    input_gradient(d_product, gradient);
   }
   pass().peers.return_from_experts(gradients, expert_out_);
   run(kernels::MixPicks{expert_out_, memory_.pick_rows, {}, d_normed});
@@ -93,11 +94,8 @@ void Decoder::Mixture::router_backward(const Tensor& normed, const Tensor& d_nor
   kernels::Balance balance = pass().balance;
   balance.weight /= static_cast<float>(decoder().slice_.count);  // every slice adds it
   run(kernels::RouteBackward{routes_, memory_.d_gates, balance, d_logits});
-  add_gradient(ids_.router, [&](Tensor sum) {
-    if (normed.rows == 0) return;
-    run(Matmul{
-        .left = transposed(d_logits), .right = plain(normed), .out = sum, .accumulate = true});
-  });
+  add_product(ids_.router.value(), {transposed(d_logits), plain(normed)});
+  close_gradient(ids_.router.value());
   const Lease router(pass().weights, ids_.router);
   run(Matmul{
       .left = plain(d_logits), .right = plain(*router), .out = d_normed, .accumulate = true});

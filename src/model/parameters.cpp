@@ -1,5 +1,7 @@
 #include "llmtrain/model/parameters.hpp"
 
+#include <tuple>
+
 namespace llmtrain::model {
 
 Parameters::Parameters(const Config& config) {
@@ -62,6 +64,43 @@ Parameters::Parameters(const Config& config) {
   } else {
     head = add("head", Role::table, Place::head, config.vocabulary, config.width);
   }
+  add_factors(config);
+}
+
+void Parameters::add_factors(const Config& config) {
+  for (const Adapter& adapter : config.adapters) {
+    const Parameter weight = all[adapter.weight];
+    Parameter factor{.place = adapter.at_head && !adapter.at_embedding ? Place::head : weight.place,
+                     .layer = weight.layer,
+                     .users = adapter.at_head && adapter.at_embedding ? 2 : 1,
+                     .expert = weight.expert,
+                     .adapter = std::ssize(factors)};
+    const auto add = [&](const char* suffix, Role role, Index rows, Index columns) {
+      std::tie(factor.name, factor.role, factor.rows, factor.columns) =
+          std::tuple{adapter.name + suffix, role, rows, columns};
+      all.push_back(factor);
+      return size() - 1;
+    };
+    all[adapter.weight].adapters.push_back(std::ssize(factors));
+    factors.push_back(
+        {add(".down", Role::down, adapter.rank, weight.columns),
+         add(".up", Role::up, outputs_of(config, adapter, weight).size(), adapter.rank)});
+  }
+}
+
+ParameterId Parameters::lowest(const Config& config, const ParameterFilter& wanted) const {
+  ParameterId lowest = size() - 2 * std::ssize(factors);
+  for (ParameterId id = 0; id < size(); ++id) {
+    const Parameter& parameter = all[id];
+    if (!wanted(parameter) || (parameter.adapter && parameter.place == Place::head)) continue;
+    lowest = std::min(lowest, parameter.adapter ? config.adapters[*parameter.adapter].weight : id);
+  }
+  return lowest;
+}
+
+Range outputs_of(const Config& config, const Adapter& adapter, const Parameter& weight) {
+  return adapter.projection ? projections_of(config, weight).at(*adapter.projection)
+                            : Range{0, weight.rows};
 }
 
 std::vector<Range> projections_of(const Config& config, const Parameter& parameter) {

@@ -45,7 +45,7 @@ Config Slice::applied_to(Config config) const {
 Cut Slice::cut(const Config& config, const Parameter& parameter) const {
   Cut cut{{{0, parameter.rows}}, {{0, parameter.columns}}};
   if (count == 1) return cut;
-  std::vector<Range>& outputs = parameter.is_vector() ? cut.columns : cut.rows;
+  std::vector<Range> outputs;
   const Range queries = times(query_heads, config.head_size);
   const Range keys = times(key_heads, config.head_size).shifted(config.query_width());
   const Place place = parameter.place;
@@ -53,7 +53,17 @@ Cut Slice::cut(const Config& config, const Parameter& parameter) const {
   if (place == Place::qkv) outputs = {queries, keys, keys.shifted(config.key_width())};
   if (place == Place::mlp_in) outputs = {mlp};
   if (place == Place::mlp_in && config.gated_mlp) outputs.push_back(mlp.shifted(config.mlp_width));
-  if (parameter.is_vector()) return cut;
+  if (const auto projection =
+          parameter.adapter ? config.adapters[*parameter.adapter].projection : std::nullopt;
+      projection && outputs.size() > 1) {
+    // Its rows count from the first of that projection.
+    outputs = {place == Place::mlp_in
+                   ? mlp
+                   : times(*projection == 0 ? query_heads : key_heads, config.head_size)};
+  }
+  if (!outputs.empty() && parameter.role != Role::down)
+    (parameter.is_vector() ? cut.columns : cut.rows) = outputs;
+  if (parameter.is_vector() || parameter.role == Role::up) return cut;
   if (place == Place::attention_out) cut.columns = {queries};
   if (place == Place::mlp_out) cut.columns = {mlp};
   return cut;

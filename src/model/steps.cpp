@@ -3,6 +3,7 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/matmul.hpp"
 #include "llmtrain/kernels/sums.hpp"
+#include "model/adapters.hpp"
 
 namespace llmtrain::model {
 
@@ -28,7 +29,6 @@ kernels::Dropout Decoder::Steps::dropout(DropoutSite site, Index layer) const {
 kernels::Dropout Decoder::Steps::stream_dropout(DropoutSite site, Index layer) const {
   kernels::Dropout of_own = dropout(site, layer);
   of_own.places = own(of_own.places);
-  if (!of_own.places) of_own.first_token += pass_.batch.own.begin;
   return of_own;
 }
 
@@ -81,7 +81,7 @@ void Decoder::Steps::multiply(Matmul product, ParameterId weight, bool transpose
         transposed ? matrix.plain : matrix.transposed.column_range({0, matrix.plain.rows}), true, 0,
         matrix.scale};
   } else {
-    product.right = {pass_.weights.acquire(weight), transposed};
+    product.right = {Adapters(*this, weight).merged(pass_.weights.acquire(weight)), transposed};
   }
   run(product);
   pass_.weights.release(weight);
@@ -96,43 +96,58 @@ void Decoder::Steps::linear(const Affine& ids, const Tensor& in, const Tensor& o
     product.left = {x.plain, false, 0, x.scale};
   }
   multiply(product, ids.weight, /*transposed=*/true);
+  Adapters(*this, ids.weight).add_to_output(in, out);
 }
 
-Decoder::Steps::OutputGradient Decoder::Steps::output_gradient(const Tensor& d_out) const {
-  if (!pass_.fp8) return {plain(d_out), transposed(d_out)};
-  const kernels::Fp8Matrix d_y =
-      decoder_.fp8_gradient_.value().quantise(d_out, Fp8Buffer::Copies::both);
-  return {{d_y.plain, false, 0, d_y.scale}, {d_y.transposed, false, 0, d_y.scale}};
+Decoder::Steps::OutputGradient Decoder::Steps::output_gradient(ParameterId weight,
+                                                               const Tensor& d_out) const {
+  Adapters(*this, weight).begin_backward(d_out);
+  if (!pass_.fp8) return {weight, d_out, plain(d_out), transposed(d_out)};
+  const kernels::Fp8Matrix d_y = decoder_.fp8_gradient_.value().quantise(
+      d_out, wants(weight) ? Fp8Buffer::Copies::both : Fp8Buffer::Copies::plain);
+  return {weight, d_out, {d_y.plain, false, 0, d_y.scale}, {d_y.transposed, false, 0, d_y.scale}};
 }
 
-void Decoder::Steps::input_gradient(ParameterId weight, const OutputGradient& d_out,
-                                    const Tensor& d_in) const {
-  multiply({.left = d_out.rows, .out = d_in}, weight, /*transposed=*/false);
+void Decoder::Steps::input_gradient(const OutputGradient& d_out, const Tensor& d_in) const {
+  multiply({.left = d_out.rows, .out = d_in}, d_out.weight, /*transposed=*/false);
+  Adapters(*this, d_out.weight).add_to_input_gradient(d_in);
 }
 
-void Decoder::Steps::weight_gradient(ParameterId weight, const Tensor& in,
-                                     const OutputGradient& d_out) const {
-  if (!wants(weight)) return;
-  if (in.rows == 0) return add_gradient(weight, [](Tensor /*sum*/) {});
-  const auto [sum, holds_terms] = pass_.gradients->open(weight);
-  Matmul product{.left = d_out.columns, .right = plain(in), .out = sum, .accumulate = holds_terms};
+void Decoder::Steps::weight_gradient(const Tensor& in, const OutputGradient& d_out) const {
+  const Adapters adapters(*this, d_out.weight);
+  adapters.add_to_gradients(in, d_out.values);
+  adapters.close_gradients();
+  if (!wants(d_out.weight)) return;
+  Matmul product{.left = d_out.columns, .right = plain(in)};
   if (pass_.fp8) {
     const kernels::Fp8Matrix x = decoder_.fp8_input_.value().quantise(in, Fp8Buffer::Copies::both);
     product.right = {x.transposed, true, 0, x.scale};
   }
+  add_product(d_out.weight, product);
+  close_gradient(d_out.weight);
+}
+
+void Decoder::Steps::add_product(ParameterId id, Matmul product) const {
+  if (!wants(id) || product.left.columns() == 0) return;
+  const auto [sum, holds_terms] = pass_.gradients->open(id);
+  product.out = sum;
+  product.accumulate = holds_terms;
   run(product);
-  pass_.gradients->close(weight);
+}
+
+void Decoder::Steps::close_gradient(ParameterId id) const {
+  add_gradient(id, [](Tensor /*sum*/) {});
 }
 
 Tensor Decoder::Steps::mlp_out_backward(ParameterId weight, const Tensor& mlp_in,
                                         const Tensor& d_out) const {
-  const OutputGradient d_product = output_gradient(d_out);
+  const OutputGradient d_product = output_gradient(weight, d_out);
   const Tensor d_mlp_in = decoder_.d_wide_.reshaped(mlp_in.rows, mlp_in.columns);
   // This holds the gradient of the activation's output, and then that output again.
   const Tensor activated = decoder_.activated_.first_rows(mlp_in.rows);
-  input_gradient(weight, d_product, activated);
+  input_gradient(d_product, activated);
   run(kernels::ActivateBackward{config().activation, mlp_in, activated, d_mlp_in});
-  weight_gradient(weight, activated, d_product);
+  weight_gradient(activated, d_product);
   return d_mlp_in;
 }
 

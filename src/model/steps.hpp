@@ -81,21 +81,28 @@ class Decoder::Steps {
   /// The gradient of a linear layer's output, ready for both backward products. Only the latest is
   /// valid.
   struct OutputGradient {
+    ParameterId weight;
+    Tensor values;
     kernels::Factor rows;     ///< a row for each token
     kernels::Factor columns;  ///< its transpose
   };
 
   void linear(const Affine& ids, const Tensor& in, const Tensor& out) const;
-  [[nodiscard]] OutputGradient output_gradient(const Tensor& d_out) const;
-  void input_gradient(ParameterId weight, const OutputGradient& d_out, const Tensor& d_in) const;
-  void weight_gradient(ParameterId weight, const Tensor& in, const OutputGradient& d_out) const;
+  [[nodiscard]] OutputGradient output_gradient(ParameterId weight, const Tensor& d_out) const;
+  void input_gradient(const OutputGradient& d_out, const Tensor& d_in) const;
+  void weight_gradient(const Tensor& in, const OutputGradient& d_out) const;
   void bias_gradient(std::optional<ParameterId> bias, const Tensor& d_out) const;
 
   /// Backward through an MLP's second layer and its activation. Returns the gradient of `mlp_in`.
   [[nodiscard]] Tensor mlp_out_backward(ParameterId weight, const Tensor& mlp_in,
                                         const Tensor& d_out) const;
 
-  /// If the gradient is wanted, calls add(sum) on a sum that is zero or holds earlier terms.
+  /// Both do nothing unless the gradient is wanted. The product's `out` is left out.
+  void add_product(ParameterId id, kernels::Matmul product) const;
+  void close_gradient(ParameterId id) const;
+
+  /// If the gradient is wanted, calls add(sum) on a sum that is zero or holds earlier terms, and
+  /// closes it.
   void add_gradient(std::optional<ParameterId> id, const std::function<void(Tensor)>& add) const;
 
  private:

@@ -33,7 +33,10 @@ int srun_tasks() {
 void prepare_open_mpi() {
   // Started alone, it would fork a daemon that only MPI_Comm_spawn needs.
   setenv("OMPI_MCA_ess_singleton_isolated", "1", /*replace=*/0);
-  if (srun_tasks() == 0 || is_set("PMIX_RANK") || is_set("PMI_RANK")) return;
+  if (is_set("PMIX_RANK") || is_set("PMI_RANK")) return;
+  // All lone processes would share one folder, which each removes as it ends while another starts.
+  setenv("OMPI_MCA_orte_create_session_dirs", "0", /*replace=*/0);
+  if (srun_tasks() == 0) return;
   // In a job step without a process manager, Open MPI 4 aborts inside MPI_Init. A single task, as
   // in a shell from `srun --pty`, needs none.
   if (srun_tasks() > 1) refuse_unconnected_tasks();

@@ -27,11 +27,14 @@ Engine::Engine(const Job& job, const Plan& plan, std::unique_ptr<device::Device>
                std::unique_ptr<parallel::Grid> connected)
     : device(std::move(opened)),
       grid(std::move(connected)),
-      sharding(job.base().config(), job.base().parameters(), grid->layout,
-               grid->world.ranks().rank()),
+      sharding(plan.use == Use::base_model ? job.base().config() : job.config(),
+               plan.use == Use::base_model ? job.base().parameters() : job.parameters(),
+               grid->layout, grid->world.ranks().rank()),
       rank{*device, *grid, sharding},
       network(rank, job.base(), plan.shape,
-              plan.use == Use::training ? job.recipe().objective() : Objective{}),
+              plan.use == Use::training
+                  ? job.recipe().objective()
+                  : Objective{.counts_predictions = job.recipe().objective().counts_predictions}),
       optimizer(rank, job.settings().optimizer, plan.shape.type, plan.placement,
                 plan.use == Use::training),
       totals(*device, rank.world()) {

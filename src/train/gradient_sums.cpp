@@ -8,7 +8,9 @@ using model::ParameterId;
 
 GradientSums::GradientSums(const Rank& rank, Regrouping& regrouping,
                            const model::ParameterFilter& wanted)
-    : rank_(rank), regrouping_(regrouping) {
+    : rank_(rank),
+      regrouping_(regrouping),
+      lowest_(rank.sharding.parameters().lowest(rank.sharding.config(), wanted)) {
   const model::Parameters& parameters = rank.sharding.parameters();
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     const Sharding::Part& part = rank.sharding[id];
@@ -21,7 +23,7 @@ GradientSums::GradientSums(const Rank& rank, Regrouping& regrouping,
                                     part.own.held.size() * parameters[id].columns);
     entry.memory = rank.device.allocate("gradients", DType::f32, elements, 1);
     if (is_sharded) {
-      entry.window = &windows_.of(parameters[id], [&] {
+      entry.window = &windows_.of(rank.sharding.config(), parameters[id], [&] {
         return Window{rank.device.allocate("gathered", DType::f32, part.rows, part.columns)};
       });
       entry.whole = entry.window->whole;

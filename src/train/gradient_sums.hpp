@@ -23,6 +23,7 @@ class GradientSums final : public model::GradientSink {
   [[nodiscard]] std::vector<Tensor> memory() const;
 
   [[nodiscard]] bool wants(model::ParameterId id) const override { return entries_[id].is_wanted; }
+  [[nodiscard]] model::ParameterId lowest() const override { return lowest_; }
   Target open(model::ParameterId id) override;
   void close(model::ParameterId id) override;
 
@@ -50,6 +51,7 @@ class GradientSums final : public model::GradientSink {
 
   Rank rank_;
   Regrouping& regrouping_;
+  model::ParameterId lowest_;
   Windows<Window> windows_;
   std::vector<Entry> entries_;
 };

@@ -68,7 +68,7 @@ Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes) {
   settings_.model.complete(schema_);
   base_ = std::make_unique<model::Source>(settings_.model, schema_, seed());
   fit_rows_to_model();
-  recipe_->complete(settings_, *base_, schema_);
+  complete_recipe();
   settings_.schedule.complete(schema_);  // last, since min_lr follows a rate that the recipe chose
 }
 
@@ -80,7 +80,14 @@ void Job::adopt(const std::map<std::string, std::string>& saved_settings) {
     if (shapes_state && !setting.restart_may_change && saved_settings.contains(key))
       schema_.restore({key, saved_settings.at(key)});
   }
+  complete_recipe();
+}
+
+void Job::complete_recipe() {
   recipe_->complete(settings_, *base_, schema_);
+  config_ = base_->config();
+  config_.adapters = recipe_->adapters();
+  parameters_ = std::make_unique<model::Parameters>(config_);
 }
 
 void Job::fit_rows_to_model() {
@@ -129,11 +136,11 @@ data::Vocabulary Job::vocabulary() const {
   return {base_->config().vocabulary, base_->tokenizer_file(), base_->config().end_token};
 }
 
-double Job::flops_per_token() const {
+double Job::flops_per_token(Index sequence) const {
   const Objective objective = recipe_->objective();
-  const double forward = model::forward_flops_per_token(base_->config(), seq_len());
+  const double forward = model::forward_flops_per_token(config_, sequence);
   if (!objective.needs_gradient) return forward;
-  return model::training_flops_per_token(base_->config(), seq_len(), objective.needs_gradient) +
+  return model::training_flops_per_token(config_, sequence, objective.needs_gradient) +
          (objective.distillation > 0 ? forward : 0);
 }
 

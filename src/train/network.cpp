@@ -12,18 +12,24 @@ Index passes_for(const parallel::Layout& layout, Index rows, Index micro_batch) 
                                       divide_up(divide_up(rows, layout.row_groups()), micro_batch));
 }
 
-double count_targets(const data::Rows& data, Range rows, const parallel::Communicator& ranks) {
+RowCounts count_rows(const data::Rows& data, Range rows, const parallel::Communicator& ranks) {
   const Range own = ranks.share(rows);
   data::Batch batch;
-  double targets = 0;
+  std::array<double, 4> sums{};
   ranks.agree([&] {
+    auto& [targets, tokens, sequences, squared_lengths] = sums;
     for (Index row = own.begin; row < own.end; ++row) {
       batch.clear();
       data.append(row, batch);
       targets = std::accumulate(batch.loss_weights.begin(), batch.loss_weights.end(), targets);
+      tokens += static_cast<double>(batch.size());
+      sequences += static_cast<double>(batch.sequences.size());
+      for (const Range sequence : batch.sequences)
+        squared_lengths += static_cast<double>(sequence.size() * sequence.size());
     }
   });
-  return ranks.sum_of(targets);
+  ranks.sum(sums);
+  return {sums[0], sums[1], sums[2], sums[3]};
 }
 
 void upload_rows(const device::Device& device, const model::Parameter& parameter,
@@ -74,8 +80,9 @@ std::vector<Tensor> Network::idle_memory() const {
 }
 
 void Network::read_rows(model::ParameterId id, const model::RowReader& read, Tensor out) const {
-  rank_.world().agree(
-      [&] { upload_rows(rank_.device, base_.parameters()[id], id, read, own_rows(id), out); });
+  rank_.world().agree([&] {
+    upload_rows(rank_.device, rank_.sharding.parameters()[id], id, read, own_rows(id), out);
+  });
 }
 
 void Network::share_weights(model::ParameterId id) { weights_->share(id); }
@@ -91,9 +98,10 @@ void Network::load_teacher() {
 void Network::load_into(WorkingWeights& weights, const model::ParameterFilter& which,
                         const model::RowReader& read) {
   rank_.device.synchronize();
-  Progress progress("loading the model", base_.parameters().size());
-  for (model::ParameterId id = 0; id < base_.parameters().size(); ++id, progress.advance(1)) {
-    if (!which(base_.parameters()[id])) continue;
+  Progress progress("loading the model", rank_.sharding.parameters().size());
+  for (model::ParameterId id = 0; id < rank_.sharding.parameters().size();
+       ++id, progress.advance(1)) {
+    if (!which(rank_.sharding.parameters()[id])) continue;
     read_rows(id, read, weights.own(id));
     weights.share(id);
     rank_.device.synchronize();  // no device collective may be pending when MPI is next called
@@ -104,13 +112,19 @@ void Network::accumulate(const Update& update, Range rows, Totals& totals) {
   stage_->train(update, rows, totals);
 }
 
+Series Network::take_metrics() { return stage_->take_metrics(); }
+
+std::vector<float> Network::next_logits(std::span<const std::int32_t> tokens, Index position) {
+  return stage_->next_logits(tokens, position);
+}
+
 Score Network::score(const data::Rows& data, Index rows, const std::string& label) {
   rank_.device.synchronize();
-  const double targets = count_targets(data, {0, rows}, rank_.world());
+  const double targets = count_rows(data, {0, rows}, rank_.world()).targets;
   scores_.clear();
   stage_->score(data, {0, rows}, label, scores_);
   rank_.device.synchronize();
-  return {scores_.read().front().second / targets, static_cast<Index>(targets)};
+  return {scores_.read().front().second / targets, static_cast<Index>(targets), take_metrics()};
 }
 
 }  // namespace llmtrain::train

@@ -70,11 +70,12 @@ std::set<int> telling_stages(const Layout& layout) {
 
 class Planner {
  public:
-  Planner(const Job& job, const Machine& machine, Use use)
+  Planner(const Job& job, const Machine& machine, Use use, std::optional<Index> generated)
       : job_(job),
         settings_(job.settings()),
         machine_(machine),
         use_(use),
+        generated_(generated),
         costs_(job, Speeds::nominal(job, machine, working_type(job, machine)),
                machine.ranks_per_node, use, count_whole_state(job, machine, use)) {}
 
@@ -118,7 +119,10 @@ class Planner {
 
  private:
   [[nodiscard]] Plan describe(const std::vector<Layout>& layouts, const Choice& choice) const {
-    return plan_of(job_, machine_, use_, layouts[choice.layout], choice);
+    Plan plan = plan_of(job_, machine_, use_, layouts[choice.layout], choice);
+    plan.shape.seq_len = generated_.value_or(plan.shape.seq_len);
+    plan.shape.keeps_keys = generated_.has_value();
+    return plan;
   }
 
   /// For each layout, from the fastest to the leanest.
@@ -162,6 +166,7 @@ class Planner {
   }
 
   [[nodiscard]] std::vector<Index> micro_batches(const Layout& layout, bool obey_deck) const {
+    if (generated_) return {1};
     const Index fixed = obey_deck ? settings_.schedule.micro_batch.value_or(0) : 0;
     const Index full_speed = CostModel::tokens_for_full_speed(machine_) * layout.context;
     Index rows = fixed > 0 ? fixed : divide_up(full_speed, job_.seq_len());
@@ -259,8 +264,23 @@ class Planner {
   const Settings& settings_;
   const Machine& machine_;
   Use use_;
+  std::optional<Index> generated_;
   CostModel costs_;
 };
+
+Plan choose(const Job& job, const Machine& machine, Use use, std::optional<Index> generated) {
+  const Layouts layouts(job, machine.world.size(), machine.ranks_per_node);
+  // A run's deck must also score and export on fewer ranks than it trains on.
+  std::vector<Layout> allowed =
+      use == Use::training || layouts.suit_deck() ? layouts.by_deck() : layouts.all();
+  for (Layout& layout : allowed) {
+    if (generated) layout.data *= std::exchange(layout.context, 1);  // one token cannot be divided
+  }
+  const Planner planner(job, machine, use, generated);
+  const std::optional<Plan> plan = planner.best(allowed, /*obey_deck=*/true);
+  if (!plan) planner.refuse_job(allowed);
+  return *plan;
+}
 
 }  // namespace
 
@@ -280,14 +300,11 @@ Plan make_plan(const Job& job, const Machine& machine, Use use) {
         "run.precision",
         "a GPU's FP8 products need layer sizes that are multiples of 16; use 'bf16'");
   }
-  const Layouts layouts(job, machine.world.size(), machine.ranks_per_node);
-  // A run's deck must also score and export on fewer ranks than it trains on.
-  const std::vector<Layout> allowed =
-      use == Use::training || layouts.suit_deck() ? layouts.by_deck() : layouts.all();
-  const Planner planner(job, machine, use);
-  const std::optional<Plan> plan = planner.best(allowed, /*obey_deck=*/true);
-  if (!plan) planner.refuse_job(allowed);
-  return *plan;
+  return choose(job, machine, use, {});
+}
+
+Plan plan_generation(const Job& job, const Machine& machine, Use use, Index tokens) {
+  return choose(job, machine, use, tokens);
 }
 
 }  // namespace llmtrain::train

@@ -49,8 +49,10 @@ void print_memory(const Plan& plan) {
 }
 
 std::string describe(const Score& score) {
-  return fmt::format("loss={:.6f} perplexity={:.4f} tokens={}", score.loss, score.perplexity(),
-                     score.tokens);
+  std::string metrics;
+  for (const auto& [name, value] : score.metrics) metrics += fmt::format("{}={:.4f} ", name, value);
+  return fmt::format("{}loss={:.6f} perplexity={:.4f} tokens={}", metrics, score.loss,
+                     score.perplexity(), score.tokens);
 }
 
 }  // namespace llmtrain::train

@@ -13,7 +13,7 @@ void print_layout(const Machine& machine, const Plan& plan);
 void print_idle_ranks(const Machine& machine, const Plan& plan);
 void print_memory(const Plan& plan);
 
-/// "loss=2.345678 perplexity=10.4403 tokens=12345"
+/// "loss=2.345678 perplexity=10.4403 tokens=12345", after any metrics.
 std::string describe(const Score& score);
 
 }  // namespace llmtrain::train

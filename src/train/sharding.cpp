@@ -30,13 +30,15 @@ bool Sharding::spans_stages(ParameterId id) const {
 bool Sharding::is_cut_by_rows_alone(ParameterId id) const {
   const model::Parameter& parameter = parameters_[id];
   return layout_.tensor == 1 || id == parameters_.token_embedding || id == parameters_.head ||
-         (parameter.place == model::Place::mlp_in && !parameter.is_vector() && !config_.gated_mlp);
+         (parameter.place == model::Place::mlp_in && parameter.role == model::Role::matrix &&
+          !config_.gated_mlp);
 }
 
 Index Sharding::multiplicity(ParameterId id) const {
   if (is_cut_by_rows_alone(id)) return spans_stages(id) ? 2 : 1;
   const model::Parameter& parameter = parameters_[id];
-  if (parameter.role != model::Role::matrix) return layout_.tensor;
+  if (parameter.role != model::Role::matrix)
+    return Index{layout_.tensor} * (spans_stages(id) ? 2 : 1);
   return parameter.place == model::Place::qkv ? divide_up(layout_.tensor, config_.key_heads) : 1;
 }
 
@@ -47,9 +49,10 @@ bool Sharding::holds(ParameterId id, parallel::Place place) const {
     if (*parameter.expert < experts.begin || *parameter.expert >= experts.end) return false;
   }
   if (parameter.layer) return stage_of_layer_[*parameter.layer] == place.pipeline;
-  const bool embeds = id < parameters_.blocks.front().ids.begin;
+  const bool embeds = parameter.place == model::Place::token_embedding ||
+                      parameter.place == model::Place::position_embedding;
   return (embeds && place.pipeline == 0) ||
-         ((!embeds || id == parameters_.head) && place.pipeline == layout_.pipeline - 1);
+         ((!embeds || parameter.users > 1) && place.pipeline == layout_.pipeline - 1);
 }
 
 model::Cut Sharding::cut(ParameterId id, parallel::Place place) const {

@@ -1,5 +1,7 @@
 #include "train/stage.hpp"
 
+#include <numeric>
+
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
 
@@ -7,6 +9,27 @@ namespace llmtrain::train {
 namespace {
 
 using parallel::Action;
+
+/// The next tokens of a sequence, of which only the last reaches the head.
+class Continuation final : public data::Rows {
+ public:
+  Continuation(std::span<const std::int32_t> tokens, Index position)
+      : tokens_(tokens), position_(position) {}
+
+  void append(Index /*row*/, data::Batch& batch) const override {
+    batch.tokens.assign(tokens_.begin(), tokens_.end());
+    batch.targets = batch.tokens;
+    batch.loss_weights.assign(tokens_.size(), 0);
+    batch.loss_weights.back() = 1;
+    batch.positions.resize(tokens_.size());
+    std::iota(batch.positions.begin(), batch.positions.end(), position_);
+    batch.sequences = {{0, batch.size()}};
+  }
+
+ private:
+  std::span<const std::int32_t> tokens_;
+  Index position_;
+};
 
 model::Capacity capacity_of(const parallel::Grid& grid, const Network::Shape& shape,
                             const Stage::Operands& operands) {
@@ -31,15 +54,10 @@ Stage::Stage(const Rank& rank, const Network::Shape& shape, const Objective& obj
       objective_(objective),
       operands_(operands),
       workspace_(rank.device, "workspace", {}),
-      decoder_(rank.device, workspace_, rank.sharding.config(), rank.sharding.slice(),
-               capacity_of(rank.grid, shape, operands),
-               [&](device::Device& device, const auto& attention) {
-                 if (layout_.context == 1) return kernels::open_attention(device, attention);
-                 auto shared =
-                     std::make_unique<ContextAttention>(device, rank.grid.context, attention);
-                 context_ = shared.get();
-                 return std::unique_ptr<kernels::AttentionRunner>(std::move(shared));
-               }),
+      decoder_(
+          rank.device, workspace_, rank.sharding.config(), rank.sharding.slice(),
+          capacity_of(rank.grid, shape, operands),
+          [&](device::Device& /*device*/, const auto& sizes) { return open_attention(sizes); }),
       peers_(rank, decoder_.capacity().tokens),
       batch_(rank.device, decoder_.capacity().tokens, rank.sharding.slice()),
       losses_(workspace_.take(DType::f32, decoder_.capacity().tokens, 1)) {
@@ -67,23 +85,56 @@ Stage::Stage(const Rank& rank, const Network::Shape& shape, const Objective& obj
                         loads()});
   }
   if (objective.router_loss > 0) router_losses_ = workspace_.take(DType::f32, losses_.rows, 1);
+  if (shape.keeps_keys) logits_ = workspace_.take(DType::f32, 1, decoder_.config().vocabulary);
+  if (objective.counts_predictions)
+    predictions_.emplace(rank.device, rank.sharding.config().vocabulary, passes * losses_.rows);
 }
+
+std::unique_ptr<kernels::AttentionRunner> Stage::open_attention(
+    const kernels::AttentionRunner::Shape& shape) {
+  if (shape_.keeps_keys) {
+    std::vector<Index> layers;
+    for (Index layer = 0; layer < rank_.sharding.config().layers; ++layer) {
+      if (rank_.sharding[rank_.sharding.parameters().blocks[layer].qkv.weight].is_held)
+        layers.push_back(layer);
+    }
+    auto cached = std::make_unique<CachedAttention>(rank_.device, shape, layers);
+    cache_ = cached.get();
+    return cached;
+  }
+  if (layout_.context == 1) return kernels::open_attention(rank_.device, shape);
+  auto shared = std::make_unique<ContextAttention>(rank_.device, rank_.grid.context, shape);
+  context_ = shared.get();
+  return shared;
+}
+
+Tensor Stage::room_for_outcomes() {
+  return predictions_ ? predictions_->room_for(batch_.targets.rows) : Tensor{};
+}
+
+// Every slice counts all tokens, which changes no ratio.
+Series Stage::take_metrics() { return predictions_ ? predictions_->take(rank_.world()) : Series{}; }
 
 Stage::Deal Stage::deal(const data::Rows& data, Range rows) const {
   return {data, rows.part(layout_.row_group(rank_.grid.place), layout_.row_groups()),
-          passes_for(layout_, rows.size(), shape_.rows)};
+          passes_for(layout_, rows.size(), shape_.rows), shape_.seq_len};
 }
 
 void Stage::load_batch(const data::Rows& data, Range rows) {
   host_batch_.clear();
   std::vector<Range> bounds;
+  std::vector<std::int32_t> places;
   for (Index row = rows.begin; row < rows.end; ++row) {
     const Index first = host_batch_.size();
     data.append(row, host_batch_);
     bounds.push_back({first, host_batch_.size()});
+    // As if all rows were full, so that a token's dropout depends on no other row.
+    places.resize(host_batch_.size());
+    std::iota(places.begin() + first, places.end(), (row - rows.begin) * shape_.seq_len);
   }
-  if (context_ == nullptr) return batch_.load(host_batch_);
-  const ContextCut cut(host_batch_, bounds, rank_.grid.place.context, layout_.context);
+  if (context_ == nullptr) return batch_.load(host_batch_, places);
+  ContextCut cut(host_batch_, bounds, rank_.grid.place.context, layout_.context);
+  for (std::int32_t& place : cut.places) place = places[place];
   batch_.load(cut.batch, cut.places);
   context_->load(cut);
 }
@@ -108,7 +159,7 @@ void Stage::exchange(const parallel::Beat& beat, const Deal& deal, bool training
     for (const Action& action : actions) {
       Flight& flight = flights_.at(action.slot);
       const int peer = (action.chunk + (action.forward == leaving ? 1 : -1)) % layout_.pipeline;
-      const Index tokens = deal.rows(action.pass).size() * shape_.seq_len / layout_.context;
+      const Index tokens = deal.rows(action.pass).size() * deal.longest_row / layout_.context;
       const Index own = rank_.grid.tensor.ranks().share({0, tokens}).size();
       const Tensor stream = action.forward && !leaving ? flight.saved.acquire(0).input : flight.top;
       all.push_back({peer, stream.first_rows(own)});
@@ -127,14 +178,22 @@ void Stage::fetch(WorkingWeights& weights, Index layer) const {
   if (!layout_.shards_weights()) return;
   const model::Parameters& parameters = decoder_.parameters();
   const auto& blocks = parameters.blocks;
+  const auto fetch_with_adapters = [&](model::ParameterId id) {
+    weights.fetch(id);
+    for (const Index adapter : parameters[id].adapters) {
+      weights.fetch(parameters.factors[adapter].down);
+      weights.fetch(parameters.factors[adapter].up);
+    }
+  };
   Range ids{0, blocks.front().ids.begin};
   if (layer == std::ssize(blocks)) {
-    ids = {blocks.back().ids.end, parameters.size()};
-    weights.fetch(parameters.head);
+    ids = {blocks.back().ids.end,
+           parameters.final_norm.bias.value_or(parameters.final_norm.weight) + 1};
+    fetch_with_adapters(parameters.head);
   } else if (layer >= 0) {
     ids = blocks[layer].ids;
   }
-  for (model::ParameterId id = ids.begin; id < ids.end; ++id) weights.fetch(id);
+  for (model::ParameterId id = ids.begin; id < ids.end; ++id) fetch_with_adapters(id);
 }
 
 void Stage::infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top) {
@@ -150,6 +209,15 @@ void Stage::infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in,
     slot.input = layer == layers.begin ? in : top;
     decoder_.block(pass, layer, slot, top);
   }
+}
+
+template <class AtHead>
+void Stage::infer_all(const Deal& deal, const AtHead& at_head) {
+  follow_schedule(deal, /*backward=*/false, [&](const Action& action, Flight& flight) {
+    infer(operands_.weights, action.chunk, flight, flight.saved.acquire(0).input, flight.top);
+    if (is_last(action.chunk)) fetch(operands_.weights, decoder_.config().layers);
+    at_head(is_last(action.chunk) ? flight.top : Tensor{});
+  });
 }
 
 void Stage::forward(model::Pass pass, int chunk, Flight& flight) {
@@ -170,7 +238,8 @@ void Stage::forward(model::Pass pass, int chunk, Flight& flight) {
   }
 }
 
-void Stage::predict(const model::Pass& pass, Flight& flight, const Update& update) {
+void Stage::predict(model::Pass pass, Flight& flight, const Update& update) {
+  pass.outcomes = room_for_outcomes();
   std::optional<model::Teacher> teacher;
   if (operands_.teacher != nullptr) {
     fetch(*operands_.teacher, decoder_.config().layers);
@@ -242,15 +311,37 @@ void Stage::score(const data::Rows& data, Range rows, const std::string& label, 
   const Deal dealt = deal(data, rows);
   Progress progress(label, dealt.passes * layout_.interleave());
   totals.add("loss", losses_.first_rows(0));  // only the last stage has any
-  follow_schedule(dealt, /*backward=*/false, [&](const Action& action, Flight& flight) {
-    infer(operands_.weights, action.chunk, flight, flight.saved.acquire(0).input, flight.top);
+  infer_all(dealt, [&](const Tensor& top) {
     progress.advance(1);
-    if (!is_last(action.chunk)) return;
-    fetch(operands_.weights, decoder_.config().layers);
+    if (!top) return;
     rank_.device.run(kernels::Fill{losses_});
-    decoder_.head({batch_, operands_.weights, peers_}, flight.top, losses_);
+    decoder_.head({.batch = batch_,
+                   .weights = operands_.weights,
+                   .peers = peers_,
+                   .outcomes = room_for_outcomes()},
+                  top, losses_);
     totals.add("loss", losses_, 1.0 / layout_.tensor);
   });
+}
+
+std::vector<float> Stage::next_logits(std::span<const std::int32_t> tokens, Index position) {
+  cache_->continue_at(position);
+  // Replicas take the same tokens, since sharded weights and experts need them all.
+  infer_all({Continuation(tokens, position),
+             {0, 1},
+             parallel::schedulable_passes(layout_, 1),
+             std::ssize(tokens)},
+            [&](const Tensor& top) {
+              if (top) decoder_.logits({batch_, operands_.weights, peers_}, top, logits_);
+            });
+  rank_.device.synchronize();
+  std::vector<float> logits(rank_.sharding.config().vocabulary);
+  if (decoder_.capacity().head && layout_.row_group(rank_.grid.place) == 0) {
+    std::ranges::copy(rank_.device.download(logits_),
+                      logits.begin() + rank_.sharding.slice().vocabulary.begin);
+  }
+  rank_.world().merge(std::as_writable_bytes(std::span(logits)));
+  return logits;
 }
 
 }  // namespace llmtrain::train

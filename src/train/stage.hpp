@@ -4,8 +4,10 @@
 
 #include "llmtrain/parallel/pipeline.hpp"
 #include "llmtrain/train/network.hpp"
+#include "train/cached_attention.hpp"
 #include "train/context_attention.hpp"
 #include "train/gradient_sums.hpp"
+#include "train/predictions.hpp"
 #include "train/saved_activations.hpp"
 #include "train/slice_peers.hpp"
 #include "train/working_weights.hpp"
@@ -30,6 +32,11 @@ class Stage {
   void train(const Update& update, Range rows, Totals& totals);
   void score(const data::Rows& data, Range rows, const std::string& label, Totals& totals);
 
+  // As Network's.
+  [[nodiscard]] Series take_metrics();
+  [[nodiscard]] std::vector<float> next_logits(std::span<const std::int32_t> tokens,
+                                               Index position);
+
  private:
   /// What one micro-batch leaves in one chunk between its forward and its backward pass.
   struct Flight {
@@ -44,9 +51,14 @@ class Stage {
     const data::Rows& data;
     Range own;
     Index passes;
+    Index longest_row;
 
     [[nodiscard]] Range rows(Index pass) const { return own.part(pass, passes); }
   };
+
+  std::unique_ptr<kernels::AttentionRunner> open_attention(
+      const kernels::AttentionRunner::Shape& shape);
+  [[nodiscard]] Tensor room_for_outcomes();
 
   [[nodiscard]] Deal deal(const data::Rows& data, Range rows) const;
   [[nodiscard]] bool is_last(int chunk) const { return chunk + 1 == std::ssize(layout_.chunks); }
@@ -61,8 +73,11 @@ class Stage {
   void fetch(WorkingWeights& weights, Index layer) const;
   /// A forward pass that keeps nothing but the chunk's output. `in` may be `top`.
   void infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top);
+  /// Runs all chunks so, and calls at_head after each: with its output if it is the last.
+  template <class AtHead>
+  void infer_all(const Deal& deal, const AtHead& at_head);
   void forward(model::Pass pass, int chunk, Flight& flight);
-  void predict(const model::Pass& pass, Flight& flight, const Update& update);
+  void predict(model::Pass pass, Flight& flight, const Update& update);
   void backward(model::Pass pass, int chunk, Flight& flight, bool follows_forward);
 
   Rank rank_;
@@ -72,12 +87,14 @@ class Stage {
   Operands operands_;
   device::Arena workspace_;
   ContextAttention* context_ = nullptr;  ///< the decoder's, under context parallelism
+  CachedAttention* cache_ = nullptr;     ///< likewise, if keys are kept
   model::Decoder decoder_;
   SlicePeers peers_;
   data::Batch host_batch_;
   model::DeviceBatch batch_;
   std::vector<Flight> flights_;
-  Tensor losses_, router_losses_;
+  Tensor losses_, router_losses_, logits_;
+  std::optional<Predictions> predictions_;
 };
 
 }  // namespace llmtrain::train

@@ -14,6 +14,15 @@ namespace {
 
 double gibibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 30); }
 
+/// Without the first of the launch, where there are more.
+double recent_median(const std::vector<double>& values) {
+  if (values.size() <= 1) return values.empty() ? 0 : values.front();
+  std::vector<double> recent(values.end() - std::min<Index>(std::ssize(values) - 1, 100),
+                             values.end());
+  std::ranges::sort(recent);
+  return std::midpoint(recent[(recent.size() - 1) / 2], recent[recent.size() / 2]);
+}
+
 }  // namespace
 
 Stepper::Stepper(const Job& job, Engine& engine, const RunData& data, Index updates,
@@ -23,7 +32,6 @@ Stepper::Stepper(const Job& job, Engine& engine, const RunData& data, Index upda
       engine_(engine),
       data_(data),
       updates_(updates),
-      flops_per_token_(job.flops_per_token()),
       peaks_(peaks) {}
 
 Series Stepper::take_traffic() const {
@@ -60,6 +68,8 @@ Stepper::Outcome Stepper::attempt(const Update& update) {
       outcome.series.emplace_back(name, value);
     }
   }
+  outcome.metrics = engine_.network.take_metrics();
+  if (!outcome.metrics.empty()) outcome.metrics.emplace_back("perplexity", std::exp(outcome.loss));
   return outcome;
 }
 
@@ -70,17 +80,13 @@ void Stepper::advance(Position& position) {
   const ScheduleOptions& schedule = job_.settings().schedule;
   const Index step = position.step + 1;
   const Range rows{position.rows, position.rows + schedule.global_batch};
-  Update update{step,
-                updates_,
-                schedule.rate(step, updates_),
-                job_.seed(),
-                *data_.train,
-                rows,
-                count_targets(*data_.train, rows, ranks_)};
+  const RowCounts counts = count_rows(*data_.train, rows, ranks_);
+  Update update{step, updates_,      schedule.rate(step, updates_), job_.seed(), *data_.train,
+                rows, counts.targets};
   const bool scales_loss = engine_.network.type() == DType::f16;
   if (scales_loss)
-    update.loss_scale =
-        LossScaling::next(position.log.series["train/loss_scale"], tokens_per_update());
+    update.loss_scale = LossScaling::next(position.log.series["train/loss_scale"],
+                                          schedule.global_batch * job_.seq_len());
   Outcome result = update.targets > 0 ? attempt(update) : Outcome{};
   while (update.targets > 0 && !std::isfinite(result.gradient_norm)) {
     // An overflow of the forward pass is beyond the scale's help.
@@ -98,17 +104,20 @@ void Stepper::advance(Position& position) {
 
   position.step = step;
   position.rows = rows.end;
-  position.tokens += tokens_per_update();
-  const double speed = static_cast<double>(tokens_per_update()) / seconds_.back();
+  position.tokens += static_cast<Index>(counts.tokens);
+  flops_per_token_ = job_.flops_per_token(std::lround(counts.squared_lengths / counts.tokens));
+  const double speed = speeds_.emplace_back(counts.tokens / seconds_.back());
   Series series{{"loss", result.loss},
                 {"lr", update.rate},
                 {"grad_norm", result.gradient_norm},
                 {"tokens", position.tokens},
-                {"tokens_per_second", speed}};
+                {"tokens_per_second", speed},
+                {"samples_per_second", counts.sequences / seconds_.back()}};
   const Series speeds = engine_.recipe->rates(
       speed / ranks_.size(), peaks_.data_sheet.value_or(peaks_.measured / ranks_.size()));
   traffic_ = take_traffic();
-  for (const Series& more : {result.series, data_.series(position.rows), speeds, traffic_})
+  for (const Series& more :
+       {result.series, result.metrics, data_.series(position.rows), speeds, traffic_})
     series.insert(series.end(), more.begin(), more.end());
   position.log.add("train", step, series);
 
@@ -118,8 +127,10 @@ void Stepper::advance(Position& position) {
 }
 
 void Stepper::print_step(const Update& update, const Outcome& outcome, const Series& speeds) const {
-  const double speed = static_cast<double>(tokens_per_update()) / seconds_.back();
+  const double speed = speeds_.back();
   std::string more;
+  if (!outcome.metrics.empty())
+    more += fmt::format(" accuracy={:.3f}", outcome.metrics.front().second);
   for (const auto& [name, value] : speeds) more += fmt::format(" {}={:.3g}", name, value);
   double waited = 0;
   for (const auto& [name, value] : traffic_) waited += name.starts_with("seconds") ? value : 0;
@@ -131,16 +142,10 @@ void Stepper::print_step(const Update& update, const Outcome& outcome, const Ser
       format_duration(static_cast<double>(updates_ - update.step) * seconds_per_update()));
 }
 
-double Stepper::seconds_per_update() const {
-  if (seconds_.size() <= 1) return seconds_.empty() ? 0 : seconds_.front();
-  std::vector<double> recent(seconds_.end() - std::min<Index>(std::ssize(seconds_) - 1, 100),
-                             seconds_.end());
-  std::ranges::sort(recent);
-  return std::midpoint(recent[(recent.size() - 1) / 2], recent[recent.size() / 2]);
-}
+double Stepper::seconds_per_update() const { return recent_median(seconds_); }
 
 void Stepper::print_summary() const {
-  const double speed = static_cast<double>(tokens_per_update()) / seconds_per_update();
+  const double speed = recent_median(speeds_);
   const Index memory = ranks_.sum_of(memory_in_use());
   std::vector<std::string> pairs;
   for (const auto& [name, value] : traffic_) pairs.push_back(fmt::format("{}={:.4g}", name, value));

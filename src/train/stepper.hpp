@@ -34,6 +34,7 @@ class Stepper {
     double loss = std::numeric_limits<double>::quiet_NaN();
     double gradient_norm = std::numeric_limits<double>::quiet_NaN();
     Series series;
+    Series metrics;
   };
 
   /// The state changes only if the gradient is finite.
@@ -41,9 +42,6 @@ class Stepper {
   /// Collective. Means over the ranks.
   [[nodiscard]] Series take_traffic() const;
   void print_step(const Update& update, const Outcome& outcome, const Series& speeds) const;
-  [[nodiscard]] Index tokens_per_update() const {
-    return job_.settings().schedule.global_batch * job_.seq_len();
-  }
   [[nodiscard]] Index memory_in_use() const;
 
   const Job& job_;
@@ -51,10 +49,11 @@ class Stepper {
   Engine& engine_;
   const RunData& data_;
   Index updates_;
-  double flops_per_token_;
   Peaks peaks_;
   Series traffic_;  ///< of the last update
   std::vector<double> seconds_;
+  std::vector<double> speeds_;  ///< tokens/s
+  double flops_per_token_ = 0;  ///< of the last update
 };
 
 }  // namespace llmtrain::train

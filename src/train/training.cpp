@@ -201,6 +201,7 @@ class Training {
         score(*data_->valid, in_full ? std::nullopt : std::optional(periodic_rows), "validating");
     position_.log.add("valid", position_.step,
                       {{"loss", validation_.loss}, {"perplexity", validation_.perplexity()}});
+    position_.log.add("valid", position_.step, validation_.metrics);
     say("validation after update {}: {}", position_.step, describe(validation_));
   }
 

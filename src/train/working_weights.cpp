@@ -21,7 +21,8 @@ WorkingWeights::WorkingWeights(const Rank& rank, Regrouping& regrouping, DType t
     };
     Entry& entry = entries_[id];
     if (is_sharded(id)) {
-      entry.window = &passing_.of(parameters[id], [&] { return make_window("gathered"); });
+      entry.window = &passing_.of(rank.sharding.config(), parameters[id],
+                                  [&] { return make_window("gathered"); });
       entry.inner = rank.device.allocate(use, type, part.inner.size(), part.columns);
     } else {
       entry.window = &lasting_.emplace_back(make_window(use));

@@ -17,7 +17,7 @@ using test::Matrix;
 /// Whole weights and gradients in plain memory, noting how the decoder uses them.
 struct Owner final : Weights, GradientSink, Peers {
   std::vector<Tensor> weights, gradients;
-  std::map<ParameterId, int> leases, closes;
+  std::map<ParameterId, int> leases, opens, closes;
   std::string crossings;
 
   Tensor acquire(ParameterId id) override {
@@ -30,7 +30,10 @@ struct Owner final : Weights, GradientSink, Peers {
   [[nodiscard]] bool wants(ParameterId id) const override {
     return static_cast<bool>(gradients[id]);
   }
-  Target open(ParameterId id) override { return {gradients[id], closes[id] > 0}; }
+  [[nodiscard]] ParameterId lowest() const override {
+    return std::ranges::find_if(gradients, &Tensor::operator bool) - gradients.begin();
+  }
+  Target open(ParameterId id) override { return {gradients[id], opens[id]++ > 0}; }
   void close(ParameterId id) override { ++closes[id]; }
 
   void gather_tokens(Tensor /*all*/) override { crossings += 'g'; }
@@ -52,12 +55,11 @@ class Decoding : public test::InEachType {
     const Config& config = source.config();
     const Capacity capacity{type(), 160, 80};
     device::Arena memory(*device, "test", {});
-const Decoder decoder(*device, memory, config, Slice(config), capacity);
+    const Decoder decoder(*device, memory, config, Slice(config), capacity);
     DeviceBatch batch(*device, capacity.tokens, Slice(config));
     batch.load(fixture_batch());
     const Pass pass{batch, owner, owner, &owner};
-    const std::vector slots{BlockSlot(memory, decoder),
-                            BlockSlot(memory, decoder)};
+    const std::vector slots{BlockSlot(memory, decoder), BlockSlot(memory, decoder)};
     const Tensor top = empty(capacity.tokens, config.width, type());
     const Tensor d_stream = empty(capacity.tokens, config.width, type());
     const Tensor logits = empty(batch.targets.rows, config.vocabulary, type());
@@ -152,7 +154,8 @@ const Decoder decoder(*device, memory, config, Slice(config), capacity);
 LLMTRAIN_IN_EACH_TYPE(Decoding);
 
 TEST_P(Decoding, LogitsLossAndEveryGradientAgreeWithTransformers) {
-  for (const auto& [family, parameters] : {std::pair{"gpt2", 28}, {"gpt_neox", 28}, {"llama", 15}, {"qwen2", 16}}) {
+  for (const auto& [family, parameters] :
+       {std::pair{"gpt2", 28}, {"gpt_neox", 28}, {"llama", 15}, {"qwen2", 16}}) {
     const Errors errors = run(family, [](const Parameter& /*any*/) { return true; });
     EXPECT_LT(errors.logits, bound()) << family;
     EXPECT_LT(errors.loss, bound()) << family;

@@ -19,6 +19,9 @@ enum class Purpose : std::uint32_t {
   mock_tokens = 5,
   rounding = 6,
   router_jitter = 7,
+  adapter_dropout = 8,
+  initial_adapters = 9,
+  sampling = 10,
 };
 
 struct RandomBits {

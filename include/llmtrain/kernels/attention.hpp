@@ -51,6 +51,7 @@ struct Attention {
   Dropout dropout;  ///< its `draw` is the number of the first head in the whole model
   Tensor out;
   Tensor log_sums;  ///< fp32, a column per head: the log-sum-exp of the visible scores
+  Index layer = 0;  ///< for a runner that keeps keys
 };
 
 /// All but `out` are overwritten; of `bias`, only the tiles that the mask leaves.

@@ -6,15 +6,16 @@
 namespace llmtrain::kernels {
 
 /// The fp32 columns of `sums` below. Parts of a vocabulary can be joined through them.
-enum LogitSum { largest_logit, exponential_sum, target_logit, logit_sum_count };
+enum LogitSum { largest_logit, exponential_sum, target_logit, likeliest_class, logit_sum_count };
 
 /// Per row: the largest logit m, the sum of exp(logit - m), and the target's logit, which is 0 if
-/// the target is not among these classes.
+/// the target is not among these classes. On request, the lowest class with the logit m.
 struct LogitSums {
   Tensor logits;
   Index first_class = 0;
   Tensor targets;
   Tensor sums;
+  bool finds_likeliest = false;
   LLMTRAIN_OPERATION;
 };
 
@@ -30,6 +31,8 @@ struct CrossEntropy {
   Tensor sums;
   Tensor weights;
   Tensor losses;
+  Tensor targets;
+  Tensor outcomes;  ///< optional, fp32: gets each row's target and likeliest class
   LLMTRAIN_OPERATION;
 };
 

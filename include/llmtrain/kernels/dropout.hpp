@@ -10,8 +10,9 @@ namespace llmtrain::kernels {
 struct Dropout {
   float rate = 0;
   RandomStream random;
-  Index first_token = 0;  ///< of the batch, within the update
-  Tensor places;          ///< each row's distance from that token, unless it is the row's number
+  Index first_token = 0;   ///< of the batch, within the update
+  Tensor places;           ///< each row's distance from that token, unless it is the row's number
+  Index first_column = 0;  ///< of a slice, within the token's whole row
 };
 
 }  // namespace llmtrain::kernels

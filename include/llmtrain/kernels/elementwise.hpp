@@ -34,7 +34,7 @@ struct Combine {
   LLMTRAIN_OPERATION;
 };
 
-/// Zeroes `values` wherever `pattern` is zero. Both are fp32.
+/// Zeroes `values` wherever `pattern` is zero. They have one type.
 struct CopyZeros {
   Tensor pattern;
   Tensor values;

@@ -32,6 +32,20 @@ struct Experts {
   double jitter = 0;       ///< in training, each input is multiplied by 1 +- up to this
 };
 
+/// A low-rank term of a block's matrix or of a table, which then acts as W + scale * up * down.
+struct Adapter {
+  std::string name;  ///< its parameters are NAME.down, [rank, columns], and NAME.up, [rows, rank]
+  Index weight = 0;  ///< W's place among the parameters
+  std::optional<Index> projection;  ///< the one of projections_of() that it covers, if not all
+  Index rank = 0;
+  double scale = 1;
+  double dropout = 0;  ///< on its input; not for a table, an expert, or with `keeps_zeros`
+  /// The term counts only where W is not zero. For all of a matrix's adapters or none; not in FP8.
+  bool keeps_zeros = false;
+  bool at_embedding = false;  ///< which uses of a table it changes
+  bool at_head = false;
+};
+
 /// Everything in which one decoder differs from another.
 struct Config {
   std::string family;  ///< config.json's model_type
@@ -55,6 +69,7 @@ struct Config {
   bool parallel_residual = false;  ///< the MLP reads the block's input, as attention does
   bool qk_norm = false;            ///< an RMSNorm over each head of the queries and keys
   Experts experts;
+  std::vector<Adapter> adapters;  ///< a recipe's, never a config.json's
 
   std::optional<Rotary> rotary;      ///< otherwise learned positions
   std::vector<double> score_scales;  ///< per layer

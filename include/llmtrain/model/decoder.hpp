@@ -67,6 +67,7 @@ struct Pass {
   /// all blocks on the way back.
   kernels::Balance balance;
   InputWatcher watcher;
+  Tensor outcomes;  ///< optional: the head writes kernels::CrossEntropy::outcomes here
 };
 
 /// Another model of the same shape, whose prediction takes a share of each token's target.
@@ -122,7 +123,9 @@ class Decoder {
  private:
   class Steps;
   class Block;
+  class Adapters;
   class Mixture;
+  struct AdapterMemory;
   struct MixtureMemory;
 
   void allocate_head(device::Arena& memory);
@@ -130,6 +133,7 @@ class Decoder {
   [[nodiscard]] Tensor rotary_table() const;
   /// The final norm of the tokens that carry loss, in the first rows of `room`.
   [[nodiscard]] Tensor scored_states(const Pass& pass, const Tensor& in, const Tensor& room) const;
+  void multiply_head(const Pass& pass, const Tensor& states, const Tensor& logits) const;
   /// The logits of some of those tokens, and their sums.
   void predict(const Pass& pass, const Tensor& states, const Tensor& targets, const Tensor& logits,
                const Tensor& sums) const;
@@ -145,6 +149,7 @@ class Decoder {
   Tensor normed_, statistics_, branch_, activated_, logits_, logit_sums_;
   Tensor normed_heads_, head_statistics_;
   Tensor teacher_states_, teacher_logits_, teacher_sums_;
+  std::unique_ptr<AdapterMemory> adapters_;
   std::unique_ptr<MixtureMemory> mixture_;
   Tensor d_normed_, d_wide_, d_attended_, bands_;
   std::optional<Fp8Buffer> fp8_input_, fp8_gradient_;

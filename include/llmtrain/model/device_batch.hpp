@@ -17,8 +17,7 @@ class DeviceBatch {
  public:
   DeviceBatch(device::Device& device, Index capacity, const Slice& slice);
 
-  /// `token_places` numbers the tokens within their micro-batch, if they are not all of it in
-  /// order.
+  /// `token_places` numbers the tokens for dropout, within their micro-batch; by default in order.
   void load(const data::Batch& batch, const std::vector<std::int32_t>& token_places = {});
 
   [[nodiscard]] Index size() const { return tokens.rows; }
@@ -26,7 +25,7 @@ class DeviceBatch {
   Range own;      ///< the tokens of which this slice holds the residual stream
   Tensor tokens;  ///< counted from the slice's first, and -1 outside its vocabulary
   Tensor positions;
-  Tensor places;  ///< optional
+  Tensor places;
   kernels::RowGroups by_token;
   kernels::RowGroups by_position;  ///< of its own tokens
   std::vector<kernels::Segment> segments;

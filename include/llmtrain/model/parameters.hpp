@@ -18,6 +18,8 @@ enum class Role {
   router,  ///< [experts, in]
   gain,
   bias,
+  down,  ///< the factors of an adapter, which have the place of its weight
+  up,
 };
 
 /// Where a parameter sits; a family's table gives each place its names in Hugging Face files.
@@ -46,6 +48,8 @@ struct Parameter {
   Index columns = 0;
   int users = 1;  ///< how many gradients a backward pass adds up for it
   std::optional<Index> expert;
+  std::optional<Index> adapter;  ///< of a factor: its place in Config::adapters
+  std::vector<Index> adapters;   ///< of a weight
 
   [[nodiscard]] bool is_vector() const { return role == Role::gain || role == Role::bias; }
 };
@@ -58,6 +62,10 @@ inline bool any_parameter(const Parameter& /*parameter*/) { return true; }
 struct Affine {
   ParameterId weight = -1;
   std::optional<ParameterId> bias;
+};
+
+struct Factors {
+  ParameterId down, up;
 };
 
 struct MlpParameters {
@@ -73,8 +81,8 @@ struct BlockParameters {
   std::vector<MlpParameters> mlps;  ///< one, or one for each expert
 };
 
-/// The decoder's parameters, in the order of their first use. Queries, keys and values share one
-/// matrix, as do the two inputs of a gated MLP.
+/// The decoder's parameters in the order of their first use, and then the adapters'. Queries, keys
+/// and values share one matrix, as do the two inputs of a gated MLP.
 struct Parameters {
   explicit Parameters(const Config& config);
 
@@ -84,13 +92,21 @@ struct Parameters {
   std::vector<BlockParameters> blocks;
   Affine final_norm;
   ParameterId head = -1;
+  std::vector<Factors> factors;  ///< of each adapter
 
   [[nodiscard]] const Parameter& operator[](ParameterId id) const { return all[id]; }
   [[nodiscard]] Index size() const { return std::ssize(all); }
   [[nodiscard]] Index elements() const;
+
+  /// The first of the parameters without adapters at which a gradient is needed, or their count.
+  [[nodiscard]] ParameterId lowest(const Config& config, const ParameterFilter& wanted) const;
+
+ private:
+  void add_factors(const Config& config);
 };
 
 /// The outputs of each linear map that a parameter joins: queries, keys and values, or gate and up.
 std::vector<Range> projections_of(const Config& config, const Parameter& parameter);
+Range outputs_of(const Config& config, const Adapter& adapter, const Parameter& weight);
 
 }  // namespace llmtrain::model

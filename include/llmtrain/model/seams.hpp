@@ -34,14 +34,12 @@ class GradientSink {
   [[nodiscard]] virtual bool wants(ParameterId id) const = 0;
 
   /// Whether the backward pass must go on below the parameter.
-  [[nodiscard]] bool wants_any_before(ParameterId id) const {
-    for (ParameterId earlier = 0; earlier < id; ++earlier) {
-      if (wants(earlier)) return true;
-    }
-    return false;
-  }
+  [[nodiscard]] bool wants_any_before(ParameterId id) const { return lowest() < id; }
+  /// As Parameters::lowest() gives it.
+  [[nodiscard]] virtual ParameterId lowest() const = 0;
 
-  /// Each user of a parameter opens its gradient, adds to it and closes it, once per backward pass.
+  /// In each backward pass, each user of a parameter opens its gradient for every term that it
+  /// adds, and then closes it once.
   virtual Target open(ParameterId id) = 0;
   virtual void close(ParameterId id) = 0;
 };

@@ -24,12 +24,16 @@ class Job {
   [[nodiscard]] const deck::Schema& schema() const { return schema_; }
   [[nodiscard]] const RecipeDefinition& recipe() const { return *recipe_; }
   [[nodiscard]] const model::Source& base() const { return *base_; }
+  /// The base's, with the recipe's adapters.
+  [[nodiscard]] const model::Config& config() const { return config_; }
+  [[nodiscard]] const model::Parameters& parameters() const { return *parameters_; }
 
   [[nodiscard]] std::filesystem::path folder() const { return settings_.run.dir.value(); }
   [[nodiscard]] std::uint64_t seed() const { return settings_.run.seed; }
   [[nodiscard]] Index seq_len() const { return settings_.data.seq_len.value(); }
   [[nodiscard]] data::Vocabulary vocabulary() const;
-  [[nodiscard]] double flops_per_token() const;
+  [[nodiscard]] double flops_per_token() const { return flops_per_token(seq_len()); }
+  [[nodiscard]] double flops_per_token(Index sequence) const;
 
   /// Takes the recipe's keys and the run's length from a checkpoint, since they shape its state.
   void adopt(const std::map<std::string, std::string>& saved_settings);
@@ -40,6 +44,7 @@ class Job {
 
  private:
   void fit_rows_to_model();
+  void complete_recipe();
   void check_optimizer() const;
   void check_restart_keys() const;
 
@@ -47,6 +52,8 @@ class Job {
   std::unique_ptr<RecipeDefinition> recipe_;
   deck::Schema schema_;
   std::unique_ptr<model::Source> base_;
+  model::Config config_;
+  std::unique_ptr<model::Parameters> parameters_;
 };
 
 /// Every key of every recipe. A default that depends on the recipe is given for each.

@@ -15,6 +15,7 @@ namespace llmtrain::train {
 struct Score {
   double loss = 0;
   Index tokens = 0;
+  Series metrics;  ///< if the objective counts predictions
 
   [[nodiscard]] double perplexity() const { return std::exp(loss); }
 };
@@ -24,14 +25,22 @@ struct Objective {
   model::ParameterFilter needs_gradient;  ///< with none, it can only score
   double distillation = 0;  ///< the share of each target that the base model's prediction takes
   double router_loss = 0;   ///< the weight of the experts' auxiliary loss
+  bool counts_predictions = false;
 };
 
 /// How many micro-batches of at most `micro_batch` rows each rank makes of its part of `rows`.
 Index passes_for(const parallel::Layout& layout, Index rows, Index micro_batch);
 
-/// Collective. The sum of the loss weights of some rows. A row that cannot be read fails here, on
+struct RowCounts {
+  double targets = 0;  ///< the sum of the loss weights
+  double tokens = 0;
+  double sequences = 0;
+  double squared_lengths = 0;  ///< of the sequences
+};
+
+/// Collective. A row that cannot be read fails here, on
 /// all ranks together.
-double count_targets(const data::Rows& data, Range rows, const parallel::Communicator& ranks);
+RowCounts count_rows(const data::Rows& data, Range rows, const parallel::Communicator& ranks);
 
 class GradientSums;
 class Regrouping;
@@ -51,6 +60,8 @@ class Network {
     model::Recompute recompute = model::Recompute::none;
     bool offload_activations = false;
     Index gradient_rows = 0;  ///< the most that one call of accumulate() covers
+    bool keeps_keys =
+        false;  ///< of one row, for next_logits(), which is then its only kind of pass
   };
 
   Network(const Rank& rank, const model::Source& base, const Shape& shape, Objective objective);
@@ -84,6 +95,14 @@ class Network {
   /// Runs some of an update's rows forward and backward. Adds their part of the update's mean loss
   /// to the total "loss", and leaves its gradient, times the loss scale, in own_gradient().
   void accumulate(const Update& update, Range rows, Totals& totals);
+
+  /// Waits for the device. The metrics of the predictions since the last call, if they are counted.
+  [[nodiscard]] Series take_metrics();
+
+  /// Takes tokens of the one row from `position` on, and returns the logits that follow the last,
+  /// the same on every rank. It remembers the tokens before `position` from earlier calls.
+  [[nodiscard]] std::vector<float> next_logits(std::span<const std::int32_t> tokens,
+                                               Index position);
 
   Score score(const data::Rows& data, Index rows, const std::string& label);
 

@@ -79,6 +79,9 @@ class RecipeDefinition {
   virtual void check_start(const model::Source& /*base*/, const deck::Schema& /*schema*/,
                            const parallel::Communicator& /*ranks*/) const {}
 
+  /// What it adds to the base model. Their factors follow that model's parameters.
+  [[nodiscard]] virtual std::vector<model::Adapter> adapters() const { return {}; }
+
   [[nodiscard]] virtual Objective objective() const = 0;
 
   /// Whether it trains the blocks' matrices themselves, as Muon needs.
