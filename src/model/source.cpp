@@ -14,6 +14,7 @@
 #include "model/families.hpp"
 #include "model/hub.hpp"
 #include "model/pieces.hpp"
+#include "model/source_tokenizer.hpp"
 
 namespace llmtrain::model {
 namespace {
@@ -167,10 +168,14 @@ void ModelOptions::declare(deck::Schema& schema) {
       .restart_may_change()
       .derived_default("the model's")
       .help("The tokenizer.json, folder or Hub name of another tokenizer.");
+  schema.key("model.new_tokens", new_tokens)
+      .help(
+          "Special tokens to add to the tokenizer. Their rows of the embedding and the head start "
+          "at the mean of the others.");
   schema.key("model.dropout", dropout)
       .at_least(0)
       .below(1)
-      .derived_default("0 for maskllm, otherwise the model's")
+      .derived_default("0 for maskllm and lora, otherwise the model's")
       .help("One rate for embeddings, attention and branches, in place of the model's own.");
   sizes.declare(schema);
 }
@@ -208,6 +213,35 @@ Source::Source(const ModelOptions& options, const deck::Schema& schema, std::uin
   for (const Parameter& parameter : parameters_.all)
     pieces_.push_back(pieces_of(config_, parameter));
   if (weights_) match_tensors(*weights_);
+  stored_vocabulary_ = config_.vocabulary;
+  if (!options.new_tokens.empty()) add_tokens(options, schema);
+}
+
+void Source::add_tokens(const ModelOptions& options, const deck::Schema& schema) {
+  enlarged_tokenizer_ =
+      std::make_shared<EnlargedTokenizer>(tokenizer_file_, options.new_tokens, schema);
+  tokenizer_file_ = enlarged_tokenizer_->file();
+  new_spellings_ = options.new_tokens;
+  new_tokens_ = enlarged_tokenizer_->new_ids();
+  if (new_tokens_.begin > stored_vocabulary_) {
+    schema.refuse("model.new_tokens", fmt::format("the tokenizer has {} tokens already, and the "
+                                                  "model only {}; use the model's own tokenizer",
+                                                  new_tokens_.begin, stored_vocabulary_));
+  }
+  config_.vocabulary = std::max(stored_vocabulary_, new_tokens_.end);  // tables may have spare rows
+  parameters_ = Parameters(config_);
+  for (const ParameterId id : {parameters_.token_embedding, parameters_.head}) {
+    Piece& piece = pieces_[id].front();
+    piece.outputs.end = piece.shape.front() = config_.vocabulary;
+  }
+}
+
+Piece Source::head_piece() const {
+  Parameter head = parameters_[parameters_.head];
+  head.place = Place::head;
+  Piece piece = pieces_of(config_, head).front();
+  piece.type = pieces_[parameters_.head].front().type;
+  return piece;
 }
 
 void Source::match_tensors(const io::SafetensorsReader& weights) {
@@ -236,25 +270,57 @@ void Source::match_tensors(const io::SafetensorsReader& weights) {
   }
 }
 
+void read_piece(const io::SafetensorsReader& file, const io::StoredTensor& tensor, Index first,
+                const Piece& piece, const Parameter& parameter, Range rows,
+                std::span<float> values) {
+  for (const Overlap& overlap : overlaps_of(piece, parameter, rows)) {
+    const auto part = values.subspan(overlap.first_in_rows, overlap.count);
+    if (!piece.transposed) {
+      file.read(tensor, first + overlap.first_in_piece, part);
+      continue;
+    }
+    std::vector<float> stored(piece.outputs.size() * parameter.columns);
+    file.read(tensor, first, stored);
+    const Index first_row = overlap.first_in_piece / parameter.columns;
+    transpose(stored, piece.outputs.size(),
+              {first_row, first_row + overlap.count / parameter.columns}, part);
+  }
+}
+
 void Source::read(ParameterId id, Range rows, std::span<float> values) const {
+  if (id != parameters_.token_embedding && id != parameters_.head)
+    return read_stored(id, rows, values);
+  const Range stored = rows.intersect({0, stored_vocabulary_});
+  if (!stored.empty()) read_stored(id, stored, values.first(stored.size() * config_.width));
+  const Range added = rows.intersect(new_tokens_);
+  for (Index row = added.begin; row < added.end; ++row)
+    std::ranges::copy(mean_row(id), values.begin() + (row - rows.begin) * config_.width);
+}
+
+void Source::read_stored(ParameterId id, Range rows, std::span<float> values) const {
   if (!weights_) return draw(id, rows, values);
-  const Parameter& parameter = parameters_[id];
   for (const Piece& piece : pieces_[id]) {
     const Location& location = locations_.at(piece.name);
-    const io::StoredTensor& tensor = weights_->tensors().at(location.tensor);
-    for (const Overlap& overlap : overlaps_of(piece, parameter, rows)) {
-      const auto part = values.subspan(overlap.first_in_rows, overlap.count);
-      if (!piece.transposed) {
-        weights_->read(tensor, location.first + overlap.first_in_piece, part);
-        continue;
-      }
-      std::vector<float> stored(piece.outputs.size() * parameter.columns);
-      weights_->read(tensor, location.first, stored);
-      const Index first_row = overlap.first_in_piece / parameter.columns;
-      transpose(stored, piece.outputs.size(),
-                {first_row, first_row + overlap.count / parameter.columns}, part);
-    }
+    read_piece(*weights_, weights_->tensors().at(location.tensor), location.first, piece,
+               parameters_[id], rows, values);
   }
+}
+
+const std::vector<float>& Source::mean_row(ParameterId id) const {
+  std::vector<float>& mean = mean_rows_[id];
+  if (!mean.empty()) return mean;
+  std::vector<double> sums(config_.width);
+  std::vector<float> values;
+  Range{0, new_tokens_.begin}.for_each_piece(rows_per_transfer(parameters_[id]), [&](Range rows) {
+    values.resize(rows.size() * config_.width);
+    read_stored(id, rows, values);
+    for (Index row = 0; row < rows.size(); ++row) {
+      for (Index i = 0; i < config_.width; ++i) sums[i] += values[row * config_.width + i];
+    }
+  });
+  for (const double sum : sums)
+    mean.push_back(static_cast<float>(sum / static_cast<double>(new_tokens_.begin)));
+  return mean;
 }
 
 void Source::draw(ParameterId id, Range rows, std::span<float> values) const {
@@ -282,6 +348,7 @@ void Source::draw(ParameterId id, Range rows, std::span<float> values) const {
 std::string Source::fingerprint(const parallel::Communicator& ranks) const {
   if (!fingerprint_.empty()) return fingerprint_;
   std::vector<std::uint64_t> hashes{hash_text(config_text_)};
+  for (const std::string& token : new_spellings_) hashes.push_back(hash_text(token));
   if (weights_) {
     for (const fs::path& file : weights_->files()) hashes.push_back(io::fingerprint(file, ranks));
   }

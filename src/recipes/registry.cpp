@@ -1,5 +1,6 @@
 #include "llmtrain/recipes/registry.hpp"
 
+#include "recipes/lora/lora.hpp"
 #include "recipes/maskllm/maskllm.hpp"
 #include "recipes/pretrain/pretrain.hpp"
 
@@ -9,6 +10,7 @@ std::span<const train::RecipeEntry> all() {
   static const std::vector<train::RecipeEntry> entries{
       {"maskllm", maskllm::define},
       {"pretrain", pretrain::define},
+      {"lora", lora::define},
   };
   return entries;
 }

@@ -20,15 +20,16 @@ void ScheduleOptions::declare(deck::Schema& schema) {
   schema.key("schedule.steps", steps)
       .at_least(0)
       .at_most(most_steps)
-      .derived_default(std::to_string(default_steps))
+      .derived_default(fmt::format("by schedule.epochs for lora, otherwise {}", default_steps))
       .help("The number of updates. With 0, the starting state is validated and exported.");
   schema.key("schedule.epochs", epochs)
       .above(0)
+      .derived_default("2 for lora, unless schedule.steps is given")
       .help("The length of the run in passes over the data, in place of steps.");
   schema.key("schedule.global_batch", global_batch)
       .at_least(1)
       .at_most(1e9)
-      .derived_default("by the model's size for maskllm, otherwise 256")
+      .derived_default("by the model's size for maskllm, 8 for lora, otherwise 256")
       .help("Rows per update, over all ranks.");
   schema.key("schedule.micro_batch", micro_batch)
       .at_least(1)
@@ -47,7 +48,7 @@ void ScheduleOptions::declare(deck::Schema& schema) {
       .help("The rate that the decay approaches.");
   schema.key("schedule.warmup_steps", warmup_steps)
       .at_least(0)
-      .help("Updates over which the rate rises linearly to its peak.");
+      .help("Updates over which the rate rises to its peak.");
   schema.key("schedule.warmup_fraction", warmup_fraction)
       .at_least(0)
       .at_most(1)
@@ -55,10 +56,12 @@ void ScheduleOptions::declare(deck::Schema& schema) {
       .help("The warm-up as a share of the run, or of decay_steps, in place of warmup_steps.");
   schema.key("schedule.decay", decay)
       .one_of({"cosine", "linear", "constant", "wsd", "annealing_constant", "annealing_linear",
-               "annealing_cosine", "annealing_exponential", "annealing_plateau"})
+               "annealing_cosine", "annealing_exponential", "annealing_plateau", "warmup_decay_log",
+               "warmup_decay_linear"})
       .help(
           "How the rate falls after the warm-up. 'wsd' holds the peak until a linear cool-down; "
-          "the annealing styles are those of AnnealingLR.");
+          "the annealing styles are those of AnnealingLR, and the warmup_decay styles those of "
+          "WarmupDecayLR, with a logarithmic or linear warm-up.");
   schema.key("schedule.cooldown_steps", cooldown_steps)
       .at_least(1)
       .at_most(most_steps)
@@ -68,7 +71,7 @@ void ScheduleOptions::declare(deck::Schema& schema) {
       .at_least(1)
       .at_most(most_steps)
       .derived_default("the run's length")
-      .help("For the annealing styles: the updates over which the curve is laid.");
+      .help("For the annealing and warmup_decay styles: the updates over which the curve is laid.");
   schema.key("schedule.plateau_fraction", plateau_fraction)
       .at_least(0)
       .below(1)
@@ -137,7 +140,7 @@ Index ScheduleOptions::updates(Index rows_per_pass) const {
 }
 
 bool ScheduleOptions::uses_decay_steps() const {
-  return is_annealing() && (!is_constant() || warmup_fraction);
+  return is_warmup_decay() || (is_annealing() && (!is_constant() || warmup_fraction));
 }
 
 double ScheduleOptions::horizon(Index updates) const {
@@ -145,9 +148,10 @@ double ScheduleOptions::horizon(Index updates) const {
 }
 
 double ScheduleOptions::warmup(Index updates) const {
-  if (!warmup_fraction) return static_cast<double>(warmup_steps);
-  const double length = *warmup_fraction * horizon(updates);
-  return is_annealing() ? length : std::round(length);
+  const double length =
+      warmup_fraction ? *warmup_fraction * horizon(updates) : static_cast<double>(warmup_steps);
+  if (is_annealing()) return length;
+  return std::max(std::round(length), is_warmup_decay() ? 2.0 : 0.0);  // ln 1 cannot divide
 }
 
 double ScheduleOptions::plateau_end(Index updates) const {
@@ -168,6 +172,7 @@ std::optional<Index> ScheduleOptions::cooldown_start(Index updates) const {
 
 double ScheduleOptions::rate(Index step, Index updates) const {
   if (is_annealing()) return annealing_rate(step, updates);
+  if (is_warmup_decay()) return warmup_decay_rate(step, updates);
   const auto now = static_cast<double>(step);
   const double rise = warmup(updates);
   if (now <= rise) return lr * now / rise;
@@ -197,6 +202,16 @@ double ScheduleOptions::annealing_rate(Index step, Index updates) const {
   if (decay == "annealing_plateau")
     left = std::min(1.0, (span - taken) / (span - plateau_end(updates)));
   return std::max(min_lr.value(), lr * left);
+}
+
+// That scheduler steps after the optimiser and counts from 0, so two updates have the floor.
+double ScheduleOptions::warmup_decay_rate(Index step, Index updates) const {
+  const auto k = static_cast<double>(std::max<Index>(0, step - 2));
+  const double rise = warmup(updates);
+  const double span = horizon(updates);
+  double height = std::max(0.0, (span - k) / std::max(1.0, span - rise));
+  if (k < rise) height = decay == "warmup_decay_log" ? std::log(k + 1) / std::log(rise) : k / rise;
+  return std::lerp(min_lr.value(), lr, height);
 }
 
 std::string ScheduleOptions::describe_rates(Index updates) const {

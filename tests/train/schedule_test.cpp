@@ -34,6 +34,21 @@ TEST(Schedule, WsdHoldsThePeakThenCoolsDownToTheMinimum) {
   EXPECT_DOUBLE_EQ(schedule.rate(75, 100), 0.6);
 }
 
+TEST(Schedule, WarmupDecayRisesFromItsFloorAndReturnsToIt) {
+  ScheduleOptions schedule{
+      .lr = 2e-4, .min_lr = 1e-5, .warmup_steps = 200, .decay = "warmup_decay_log"};
+  for (const auto& [step, rate] : std::map<Index, double>{
+           {1, 1e-5}, {2, 1e-5}, {3, 3.48566e-5}, {201, 2e-4}, {202, 2e-4}, {2602, 1.05e-4}})
+    EXPECT_NEAR(schedule.rate(step, 5000), rate, 1e-10) << step;
+  schedule.decay_steps = 5000;
+  EXPECT_DOUBLE_EQ(schedule.rate(2602, 9000), 1.05e-4);
+  EXPECT_DOUBLE_EQ(schedule.rate(9000, 9000), 1e-5);
+  schedule.decay = "warmup_decay_linear";
+  EXPECT_DOUBLE_EQ(schedule.rate(102, 5000), 1.05e-4);
+  schedule.warmup_steps = 0;  // counts as 2
+  EXPECT_DOUBLE_EQ(schedule.rate(3, 5000), 1.05e-4);
+}
+
 TEST(Schedule, AnnealingStylesKeepTheirQuirks) {
   const std::vector<Index> taken{0, 5, 10, 11, 50, 90, 100};
   const std::map<std::string, std::vector<double>> rates{

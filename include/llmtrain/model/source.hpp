@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,6 +23,7 @@ struct ModelOptions {
   std::string path;  ///< empty for a model from sizes
   std::string init = "pretrained";
   std::optional<std::string> tokenizer;
+  std::vector<std::string> new_tokens;
   std::optional<double> dropout;
   Sizes sizes;
   std::string config_from_sizes;  ///< no key: the config.json that complete() makes of them
@@ -61,6 +63,14 @@ inline Index rows_per_transfer(const Parameter& parameter) {
   return divide_up(Index{1} << 22, parameter.columns);
 }
 
+/// Sets those of a parameter's `rows` that a piece holds, which starts at element `first` of
+/// `tensor`.
+void read_piece(const io::SafetensorsReader& file, const io::StoredTensor& tensor, Index first,
+                const Piece& piece, const Parameter& parameter, Range rows,
+                std::span<float> values);
+
+class EnlargedTokenizer;
+
 /// The model that a run starts from: pretrained files, or a description and random weights.
 class Source {
  public:
@@ -72,6 +82,10 @@ class Source {
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const std::vector<Piece>& pieces(ParameterId id) const { return pieces_[id]; }
+  /// The head's tensor, which files omit if it is tied.
+  [[nodiscard]] Piece head_piece() const;
+  /// The ids of model.new_tokens. Their rows of either table are the mean of the rows before them.
+  [[nodiscard]] Range new_tokens() const { return new_tokens_; }
   /// Empty for a model from sizes.
   [[nodiscard]] const std::filesystem::path& config_file() const { return config_file_; }
   /// The JSON from which config() was read.
@@ -95,6 +109,9 @@ class Source {
   };
 
   void match_tensors(const io::SafetensorsReader& weights);
+  void add_tokens(const ModelOptions& options, const deck::Schema& schema);
+  void read_stored(ParameterId id, Range rows, std::span<float> values) const;
+  [[nodiscard]] const std::vector<float>& mean_row(ParameterId id) const;
   void draw(ParameterId id, Range rows, std::span<float> values) const;
 
   std::uint64_t seed_;
@@ -107,6 +124,11 @@ class Source {
   Parameters parameters_;
   std::vector<std::vector<Piece>> pieces_;
   std::map<std::string, Location> locations_;  ///< by piece
+  std::shared_ptr<const EnlargedTokenizer> enlarged_tokenizer_;
+  std::vector<std::string> new_spellings_;
+  Range new_tokens_;
+  Index stored_vocabulary_ = 0;
+  mutable std::map<ParameterId, std::vector<float>> mean_rows_;
   mutable std::string fingerprint_;
 };
 

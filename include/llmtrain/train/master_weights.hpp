@@ -6,18 +6,22 @@
 
 namespace llmtrain::train {
 
-/// This rank's rows of every parameter of the model, as fp32 arrays that the optimiser trains, in
+/// This rank's rows of the trained parameters, as fp32 arrays that the optimiser trains, in
 /// the order of the parameters.
 class MasterWeights {
  public:
   /// If `may_alias`, fp32 working weights are their own master copy, where the network
   /// keeps them and they are not to be offloaded.
-  MasterWeights(const Context& context, double rate_factor, bool may_alias);
+  MasterWeights(const Context& context, double rate_factor, bool may_alias,
+                const model::ParameterFilter& trained = model::any_parameter);
 
   [[nodiscard]] Tensor operator[](model::ParameterId id) const { return masters_[id]; }
 
+  [[nodiscard]] const std::vector<model::ParameterId>& ids() const { return ids_; }
+
   /// Collective.
-  void load_base() const;
+  void load(const model::RowReader& read) const;
+  void load_base() const { load(context_.base.reader()); }
   /// Collective. Makes the working weights of the parameters that `which` selects.
   void publish(const model::ParameterFilter& which) const;
 
@@ -28,7 +32,8 @@ class MasterWeights {
 
   Context context_;
   bool may_alias_;
-  std::vector<Tensor> masters_;
+  std::vector<model::ParameterId> ids_;
+  std::vector<Tensor> masters_;  ///< by parameter
 };
 
 /// Some rows of an array of which `own` holds the rows from `first_row` on.

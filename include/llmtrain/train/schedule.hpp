@@ -57,6 +57,7 @@ struct ScheduleOptions {
 
  private:
   [[nodiscard]] bool is_annealing() const { return decay.starts_with("annealing_"); }
+  [[nodiscard]] bool is_warmup_decay() const { return decay.starts_with("warmup_decay_"); }
   [[nodiscard]] bool is_constant() const { return decay.ends_with("constant"); }
   [[nodiscard]] bool uses_decay_steps() const;
   [[nodiscard]] double horizon(Index updates) const;
@@ -64,6 +65,7 @@ struct ScheduleOptions {
   [[nodiscard]] double plateau_end(Index updates) const;
   [[nodiscard]] Index cooldown(Index updates) const;
   [[nodiscard]] double annealing_rate(Index step, Index updates) const;
+  [[nodiscard]] double warmup_decay_rate(Index step, Index updates) const;
 };
 
 }  // namespace llmtrain::train

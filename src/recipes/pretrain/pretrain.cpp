@@ -4,8 +4,8 @@
 #include "llmtrain/model/export.hpp"
 #include "llmtrain/model/flops.hpp"
 #include "llmtrain/train/master_weights.hpp"
+#include "llmtrain/train/sparse_base.hpp"
 #include "recipes/pretrain/default_schedule.hpp"
-#include "recipes/pretrain/sparse_base.hpp"
 
 namespace llmtrain::recipes::pretrain {
 namespace {
@@ -24,7 +24,7 @@ class Pretraining final : public train::Recipe {
 
   void load_frozen() override {
     if (!context_.training || !options_.keep_sparsity) return;
-    sparse_ = find_sparse_matrices(context_.base, context_.ranks);
+    sparse_ = train::find_sparse_matrices(context_.base, context_.ranks);
     if (!sparse_.empty())
       say("{} of the model's matrices are N:M sparse, and keep their zeros", sparse_.size());
   }

@@ -1,10 +1,10 @@
-#include "recipes/pretrain/sparse_base.hpp"
+#include "llmtrain/train/sparse_base.hpp"
 
 #include <array>
 
 #include "llmtrain/kernels/sparsity.hpp"
 
-namespace llmtrain::recipes::pretrain {
+namespace llmtrain::train {
 namespace {
 
 bool has_full_group(std::span<const float> values, Index m) {
@@ -14,14 +14,14 @@ bool has_full_group(std::span<const float> values, Index m) {
   return false;
 }
 
-bool is_sparse(const model::Source& base, model::ParameterId id,
+bool is_sparse(const model::Source& base, model::ParameterId id, Index first_rows,
                const parallel::Communicator& ranks) {
   const model::Parameter& parameter = base.parameters()[id];
   // By M; above 0 where it is ruled out. M = 1 is ruled out by any weight that is not zero.
   std::array<Index, kernels::Sparsity::most_slots + 1> ruled_out{1};
   const auto all_ruled_out = [&] { return std::ranges::count(ruled_out, 0) == 0; };
   ranks.agree([&] {
-    const Range own = ranks.share({0, parameter.rows});
+    const Range own = ranks.share({0, first_rows});
     std::vector<float> values;
     // One row settles it for a dense matrix.
     for (Range rows = own.intersect({0, own.begin + 1}); !rows.empty() && !all_ruled_out();
@@ -44,10 +44,17 @@ std::vector<model::ParameterId> find_sparse_matrices(const model::Source& base,
                                                      const parallel::Communicator& ranks) {
   std::vector<model::ParameterId> sparse;
   for (model::ParameterId id = 0; id < base.parameters().size(); ++id) {
-    if (base.parameters()[id].role == model::Role::matrix && is_sparse(base, id, ranks))
+    const model::Parameter& parameter = base.parameters()[id];
+    if (parameter.role == model::Role::matrix && is_sparse(base, id, parameter.rows, ranks))
       sparse.push_back(id);
   }
   return sparse;
 }
 
-}  // namespace llmtrain::recipes::pretrain
+bool starts_sparse(const model::Source& base, model::ParameterId id) {
+  const model::Parameter& parameter = base.parameters()[id];
+  return parameter.role == model::Role::matrix &&
+         is_sparse(base, id, std::min<Index>(parameter.rows, 256), {});
+}
+
+}  // namespace llmtrain::train
