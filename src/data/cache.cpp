@@ -59,9 +59,10 @@ std::string fingerprint_of(const Source& source, const std::string& content,
     has_records |= file.format == Format::json;
   }
   const RecordFields& fields = encoding.fields;
-  facts += encoding.text
-               ? fmt::format("\n{}\n{}", encoding.text->end_token, has_records ? fields.text : "")
-               : fmt::format("\n{}\n{}", fields.ids, fields.labels);
+  const std::string text_fields =
+      has_records ? fmt::format("{}\n{}\n{}", fields.text, fields.prompt, fields.completion) : "";
+  facts += encoding.text ? fmt::format("\n{}\n{}", encoding.text->end_token, text_fields)
+                         : fmt::format("\n{}\n{}", fields.ids, fields.labels);
   return format_hash(hash_text(facts));
 }
 
@@ -146,9 +147,9 @@ fs::path DatasetCache::find_or_make(const Source& source) {
   bool is_text = false;
   ranks_.on_root([&] {
     stamp = stamp_of(source);
-    is_text = holds_text(source, fields_);
+    is_text = holds_text(source, fields_, vocabulary_);
   });
-  Encoding encoding{.fields = fields_, .vocabulary_size = vocabulary_.size};
+  Encoding encoding{.fields = fields_, .vocabulary = vocabulary_};
   if (ranks_.max_of(is_text ? 1 : 0) == 1) ranks_.agree([&] { encoding.text = &text_rules(); });
 
   const std::string content = content_hash(source, stamp, folder_ / "fingerprints", ranks_);

@@ -1,8 +1,10 @@
 #include "llmtrain/data/corpus.hpp"
 
 #include <array>
+#include <map>
 
 #include "data/cache.hpp"
+#include "data/examples.hpp"
 #include "data/megatron.hpp"
 #include "data/mock.hpp"
 #include "data/split.hpp"
@@ -29,7 +31,15 @@ class ByShare {
 std::vector<Source> own_sources(const DataOptions& options, Share share, const deck::Schema& schema,
                                 const parallel::Communicator& ranks) {
   if (options.own_files(share).empty()) return {};
-  return find_sources(options.sources(share), schema, ranks);
+  std::vector<Source> sources = find_sources(options.sources(share), schema, ranks);
+  for (const Source& source : sources) {
+    if (!source.is_megatron() || !options.packs_examples()) continue;
+    refuse(
+        "{}: Megatron files are read only as a stream; set data.packing = 'stream', or give JSON "
+        "records",
+        source.name);
+  }
+  return sources;
 }
 
 /// Ready-made ids may lack end tokens, and then the rules would do nothing unnoticed.
@@ -45,12 +55,12 @@ void note_missing_end(const Source& source, const std::vector<Dataset>& datasets
       source.name, last[0], end_token);
 }
 
-/// The extents of each share; one that should not exist has no value.
-ByShare<std::optional<std::vector<Extent>>> deal_sources(const DataOptions& options,
-                                                         const deck::Schema& schema,
-                                                         const Vocabulary& vocabulary,
-                                                         std::optional<Index> end_token, Need need,
-                                                         const parallel::Communicator& ranks) {
+/// A share that should not exist has no value.
+using Extents = ByShare<std::optional<std::vector<Extent>>>;
+
+Extents deal_sources(const DataOptions& options, const deck::Schema& schema,
+                     const Vocabulary& vocabulary, std::optional<Index> end_token, Need need,
+                     const parallel::Communicator& ranks) {
   const bool separate_validation = !options.valid_files.empty();
   const bool uses_files = need == Need::everything || !separate_validation;
   if (uses_files && options.files.empty()) {
@@ -71,9 +81,13 @@ ByShare<std::optional<std::vector<Extent>>> deal_sources(const DataOptions& opti
       if (end_token)
         ranks.on_root([&] { note_missing_end(source, own, *end_token, vocabulary.size); });
     }
-    return split_sources(datasets, fractions);
+    Split cut;
+    ranks.agree([&] {
+      cut = (options.packs_examples() ? split_by_record : split_sources)(datasets, fractions);
+    });
+    return cut;
   };
-  ByShare<std::optional<std::vector<Extent>>> extents;
+  Extents extents;
   if (uses_files) {
     Split cut = separate_validation ? split(Share::train, all_to_training)
                                     : split(Share::train, options.split);
@@ -147,6 +161,31 @@ void check_held_out(const Stream& held_out, std::string_view name, const std::st
   for (const BlendPart& part : held_out.parts) check(part.tokens, " of " + part.name);
 }
 
+std::string_view name_of(Share share) {
+  constexpr std::array<std::string_view, 3> names{"training", "validation", "test"};
+  return names.at(static_cast<std::size_t>(share));
+}
+
+/// Where the deck decides what a share holds.
+std::string place_of(Share share, const DataOptions& options, const deck::Schema& schema) {
+  const bool is_split =
+      !options.split.empty() && (share == Share::train || options.splits_off(share));
+  return schema.place(is_split ? "data.split" : options.sources(share).key);
+}
+
+/// Losses are judged by list of sources, since a small share says little.
+void pack_shares(Extents& extents, const DataOptions& options, const deck::Schema& schema,
+                 ByShare<Stream>& streams) {
+  std::map<std::string_view, Fates> by_list;
+  for (const Share share : all_shares) {
+    const auto& own = extents[share];
+    if (!own) continue;
+    by_list[options.sources(share).key] += pack_examples(
+        *own, options, name_of(share), place_of(share, options, schema), streams[share].parts);
+  }
+  for (const auto& [key, fates] : by_list) fates.check(key, options, schema);
+}
+
 }  // namespace
 
 Corpus open_corpus(const DataOptions& options, const deck::Schema& schema,
@@ -154,30 +193,32 @@ Corpus open_corpus(const DataOptions& options, const deck::Schema& schema,
                    const parallel::Communicator& ranks) {
   if (!options.seq_len) fail("data.seq_len must be set before a corpus is opened");
   const Index seq_len = *options.seq_len;
-  if (options.mock) return mock_corpus(vocabulary.size, seq_len, seed);
+  if (options.mock)
+    return mock_corpus(vocabulary.size, seq_len, seed, options.mock_lengths == "mixed");
 
   DocumentRules documents;
   ranks.agree([&] { documents = complete(options.documents, vocabulary, schema); });
   auto extents = deal_sources(options, schema, vocabulary, documents.end_token, need, ranks);
-  const auto open = [&](Share share) {
+  ByShare<Stream> streams;
+  for (const Share share : all_shares) {
     const auto& own = extents[share];
-    if (!own) return Stream{};
-    return Stream{std::make_shared<const DatasetStream>(*own, vocabulary.size),
-                  blend_parts(options.sources(share), *own)};
-  };
-  const Stream train = open(Share::train);
-  const Stream valid = open(Share::valid);
-  const Stream test = open(Share::test);
-  ranks.on_root([&] {
-    const auto place = [&](Share share) {
-      const bool is_split =
-          !options.split.empty() && (share == Share::train || options.splits_off(share));
-      return schema.place(is_split ? "data.split" : options.sources(share).key);
-    };
-    if (need == Need::everything) check_training(train, seq_len, place(Share::train));
-    check_held_out(valid, "validation", place(Share::valid));
-    check_held_out(test, "test", place(Share::test));
-  });
+    if (!own) continue;
+    streams[share] = {std::make_shared<const DatasetStream>(*own, vocabulary.size),
+                      blend_parts(options.sources(share), *own)};
+  }
+  const Stream& train = streams[Share::train];
+  const Stream& valid = streams[Share::valid];
+  const Stream& test = streams[Share::test];
+  if (options.packs_examples()) {
+    ranks.agree([&] { pack_shares(extents, options, schema, streams); });
+  } else {
+    ranks.on_root([&] {
+      if (need == Need::everything)
+        check_training(train, seq_len, place_of(Share::train, options, schema));
+      for (const Share share : {Share::valid, Share::test})
+        check_held_out(streams[share], name_of(share), place_of(share, options, schema));
+    });
+  }
   return {train.tokens,        valid.tokens,        test.tokens,
           train.fingerprint(), valid.fingerprint(), train.parts,
           valid.parts,         test.parts,          documents};
@@ -206,7 +247,7 @@ SourceSurvey survey_sources(const DataOptions& options, const deck::Schema& sche
       survey.bytes += source.bytes();
       if (source.is_megatron()) describe_megatron(source, vocabulary.size, {});
       if (source.is_prepared() || source.is_megatron()) continue;
-      needs_tokenizer |= holds_text(source, options.fields);
+      needs_tokenizer |= holds_text(source, options.fields, vocabulary);
       for (const SourceFile& file : source.files) {
         const Index content =
             file.bytes * (file.compression == io::Compression::none ? 1 : compression_ratio);

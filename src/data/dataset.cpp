@@ -18,11 +18,11 @@ OpenDataset::OpenDataset(const std::filesystem::path& path)
     : OpenDataset(path, io::Hdf5Reader(path, dataset_file::format, dataset_file::version)) {}
 
 OpenDataset::OpenDataset(const std::filesystem::path& path, const io::Hdf5Reader& file)
-    : tokens_(file.array(dataset_file::tokens)) {
+    : tokens_(file.array(dataset_file::tokens)), offsets_(file.array(dataset_file::offsets)) {
   const bool is_narrow = tokens_.type() == io::Stored::u16;
   description_ = {.path = path,
                   .tokens = tokens_.count_of(is_narrow ? io::Stored::u16 : io::Stored::u32),
-                  .documents = file.array(dataset_file::offsets).count_of(io::Stored::i64) - 1,
+                  .documents = offsets_.count_of(io::Stored::i64) - 1,
                   .largest_id = file.integer_attribute(dataset_file::largest_id),
                   .fingerprint = file.text_attribute(dataset_file::fingerprint),
                   .tokenizer = file.text_attribute(dataset_file::tokenizer)};
@@ -31,6 +31,7 @@ OpenDataset::OpenDataset(const std::filesystem::path& path, const io::Hdf5Reader
          description_.largest_id);
   }
   if (file.has(dataset_file::loss_mask)) loss_mask_ = file.array(dataset_file::loss_mask);
+  if (file.has(dataset_file::continues)) continues_ = file.array(dataset_file::continues);
 }
 
 void OpenDataset::read(Index first, std::span<std::int32_t> tokens,
@@ -47,8 +48,40 @@ void OpenDataset::read(Index first, std::span<std::int32_t> tokens,
     const auto id = static_cast<std::uint32_t>(tokens[i]);
     if (id >= vocabulary_size) refuse_id(description_.path, first + i, id, vocabulary_size);
   }
+  read_loss_mask(first, carries_loss);
+}
+
+void OpenDataset::read_loss_mask(Index first, std::span<std::uint8_t> carries_loss) const {
+  const Range range{first, first + std::ssize(carries_loss)};
   if (loss_mask_) return loss_mask_->read(range, std::as_writable_bytes(carries_loss));
   std::ranges::fill(carries_loss, 1);
+}
+
+std::vector<Index> OpenDataset::offsets() const {
+  std::vector<Index> offsets(description_.documents + 1);
+  offsets_.read({0, std::ssize(offsets)}, std::as_writable_bytes(std::span(offsets)));
+  if (offsets.empty() || offsets.front() != 0 || offsets.back() != description_.tokens ||
+      !std::ranges::is_sorted(offsets)) {
+    refuse(
+        "{}: its offsets do not rise from 0 to its number of tokens; delete it and prepare it "
+        "again",
+        description_.path.string());
+  }
+  return offsets;
+}
+
+std::vector<Index> OpenDataset::conversation_offsets() const {
+  const std::vector<Index> all = offsets();
+  std::vector<std::uint8_t> continues(all.size());
+  if (continues_) {
+    continues_->read({0, description_.documents},
+                     std::as_writable_bytes(std::span(continues).first(all.size() - 1)));
+  }
+  std::vector<Index> kept{0};
+  for (std::size_t i = 1; i < all.size(); ++i) {
+    if (continues[i] == 0) kept.push_back(all[i]);
+  }
+  return kept;
 }
 
 void check_vocabulary(const Dataset& dataset, Index vocabulary_size) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "llmtrain/io/hdf5.hpp"
 
@@ -16,6 +17,7 @@ inline constexpr Index version = 1;
 inline constexpr const char* tokens = "tokens";
 inline constexpr const char* offsets = "offsets";
 inline constexpr const char* loss_mask = "loss_mask";
+inline constexpr const char* continues = "continues";
 inline constexpr const char* fingerprint = "fingerprint";
 inline constexpr const char* tokenizer = "tokenizer";
 inline constexpr const char* largest_id = "largest_id";
@@ -57,11 +59,19 @@ class OpenDataset final : public TokenFile {
   void read(Index first, std::span<std::int32_t> tokens, std::span<std::uint8_t> carries_loss,
             Index vocabulary_size) const override;
 
+  void read_loss_mask(Index first, std::span<std::uint8_t> carries_loss) const;
+
+  /// Where each document starts, and where the last ends.
+  [[nodiscard]] std::vector<Index> offsets() const;
+
+  /// The same, without the starts of the documents that continue a conversation.
+  [[nodiscard]] std::vector<Index> conversation_offsets() const;
+
  private:
   OpenDataset(const std::filesystem::path& path, const io::Hdf5Reader& file);
 
-  io::Hdf5Array tokens_;
-  std::optional<io::Hdf5Array> loss_mask_;
+  io::Hdf5Array tokens_, offsets_;
+  std::optional<io::Hdf5Array> loss_mask_, continues_;
   Dataset description_;
 };
 

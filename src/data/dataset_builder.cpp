@@ -56,9 +56,16 @@ DatasetBuilder::DatasetBuilder(const fs::path& scratch_folder, Index vocabulary_
       narrow_ids_(bytes_per_id(vocabulary_size) == 2),
       ids_(scratch_folder / fmt::format("tokens-{}", ranks.rank())),
       ends_(scratch_folder / fmt::format("offsets-{}", ranks.rank())),
-      loss_mask_(scratch_folder / fmt::format("loss_mask-{}", ranks.rank())) {
+      loss_mask_(scratch_folder / fmt::format("loss_mask-{}", ranks.rank())),
+      continues_(scratch_folder / fmt::format("continues-{}", ranks.rank())) {
   constexpr Index first_offset = 0;
   if (ranks.is_root()) ends_.append(std::as_bytes(std::span(&first_offset, 1)));
+}
+
+void DatasetBuilder::complete_loss_mask() {
+  Range{loss_mask_.bytes(), tokens_}.for_each_piece(Index{1} << 20, [&](Range piece) {
+    loss_mask_.append(std::vector(piece.size(), std::byte{1}));
+  });
 }
 
 void DatasetBuilder::append(const Documents& documents) {
@@ -71,25 +78,27 @@ void DatasetBuilder::append(const Documents& documents) {
   std::vector<Index> ends = documents.ends;
   for (Index& end : ends) end += tokens_;
   ends_.append(std::as_bytes(std::span(ends)));
+  continues_.append(std::as_bytes(std::span(documents.continues)));
+  if (!documents.carries_loss.empty()) complete_loss_mask();
   loss_mask_.append(std::as_bytes(std::span(documents.carries_loss)));
 
   tokens_ += std::ssize(documents.ids);
   added_tokens_ += documents.added_ids;
   tokens_without_loss_ += std::ranges::count(documents.carries_loss, 0);
+  continuations_ += std::ranges::count(documents.continues, 1);
   largest_id_ = std::reduce(documents.ids.begin(), documents.ids.end(), largest_id_,
                             [](Token a, Token b) { return std::max(a, b); });
 }
 
 void DatasetBuilder::write(const fs::path& path, const Source& source,
-                           const std::string& fingerprint, const std::string& tokenizer) const {
+                           const std::string& fingerprint, const std::string& tokenizer) {
   const Placement tokens = place(tokens_, ranks_);
   const Placement offsets = place(ends_.bytes() / Index{sizeof(Index)}, ranks_);
   const Index without_loss = ranks_.sum_of(tokens_without_loss_);
   if (tokens.total == ranks_.sum_of(added_tokens_)) refuse_empty(source);
   if (tokens.total == without_loss) {
-    refuse(
-        "{}: every label is -100, so no token carries loss; keep the labels of the tokens to learn",
-        source.name);
+    refuse("{}: {}, so no token carries loss; mark the tokens to learn", source.name,
+           tokenizer.empty() ? "every label is -100" : "all train_spans are empty");
   }
 
   io::Hdf5Writer file(path, dataset_file::format, dataset_file::version, ranks_);
@@ -106,7 +115,15 @@ void DatasetBuilder::write(const fs::path& path, const Source& source,
   });
   if (without_loss > 0) {
     auto mask = file.create(dataset_file::loss_mask, io::Stored::u8, {tokens.total});
-    ranks_.agree([&] { loss_mask_.copy_to<std::uint8_t>(mask, tokens.first); });
+    ranks_.agree([&] {
+      complete_loss_mask();
+      loss_mask_.copy_to<std::uint8_t>(mask, tokens.first);
+    });
+  }
+  if (ranks_.sum_of(continuations_) > 0) {
+    const Placement documents = place(continues_.bytes(), ranks_);
+    auto flags = file.create(dataset_file::continues, io::Stored::u8, {documents.total});
+    ranks_.agree([&] { continues_.copy_to<std::uint8_t>(flags, documents.first); });
   }
   file.commit();
 }

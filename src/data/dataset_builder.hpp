@@ -20,7 +20,7 @@ class DatasetBuilder {
 
   /// Collective. Joins the ranks' runs in rank order; refuses a source that has nothing to learn.
   void write(const std::filesystem::path& path, const Source& source,
-             const std::string& fingerprint, const std::string& tokenizer) const;
+             const std::string& fingerprint, const std::string& tokenizer);
 
  private:
   /// An array in a file without a name, which no crash can leave behind.
@@ -39,12 +39,16 @@ class DatasetBuilder {
     Index bytes_ = 0;
   };
 
+  /// Gives loss to the tokens so far that have no entry in the mask.
+  void complete_loss_mask();
+
   parallel::Communicator ranks_;
   bool narrow_ids_;
-  Spill ids_, ends_, loss_mask_;
+  Spill ids_, ends_, loss_mask_, continues_;
   Index tokens_ = 0;
   Index added_tokens_ = 0;
   Index tokens_without_loss_ = 0;
+  Index continuations_ = 0;
   Token largest_id_ = 0;
 };
 

@@ -13,6 +13,8 @@ namespace {
 namespace dom = simdjson::dom;
 
 constexpr std::int64_t no_loss_label = -100;
+constexpr std::string_view spans_field = "train_spans";
+constexpr std::string_view continues_field = "continues_conversation";
 
 /// One JSON record, which lasts until its parser takes the next.
 class Record {
@@ -41,12 +43,72 @@ class Record {
     return fields_[name].get(value) == simdjson::SUCCESS && !value.is_null();
   }
 
-  void require_text(std::string_view name) const {
-    if (has(name)) return;
+  [[nodiscard]] bool has_list(std::string_view name) const { return fields_[name].is_array(); }
+
+  /// Whether it is read as a prompt with a completion, and not as one text. Refuses it if it is
+  /// neither.
+  bool is_pair(const RecordFields& fields, const Vocabulary& vocabulary) const {
+    const RecordFields usual;
+    const bool names_text = fields.text != usual.text;
+    const bool names_pair = fields.prompt != usual.prompt || fields.completion != usual.completion;
+    const bool has_pair = has(fields.prompt) && has(fields.completion) && !has_list(fields.prompt);
+    if (has(fields.text) && (has(spans_field) || !has_pair || (names_text && !names_pair)))
+      return false;
+    if (has_pair) return true;
+    if (has("messages") || has("conversations") || has_list(fields.prompt) ||
+        (has("instruction") && has("output"))) {
+      refuse(
+          "the record is a conversation, which needs the model's chat template; run "
+          "`scripts/render_chat.py {} {} rendered.jsonl` and train on rendered.jsonl",
+          vocabulary.tokenizer.empty() ? "MODEL" : vocabulary.tokenizer.string(),
+          piece_.file->path.string());
+    }
     refuse(
-        "the record has no '{}' (its fields: {}); give text or input_ids, the kinds that are "
-        "supported, or name their field with data.text_field or data.ids_field",
-        name, field_names());
+        "the record has no '{}' (its fields: {}); give text, {} and {}, or {}, or name the fields "
+        "with data.text_field, data.prompt_field and data.completion_field, or data.ids_field",
+        fields.text, field_names(), fields.prompt, fields.completion, fields.ids);
+  }
+
+  [[nodiscard]] bool flag(std::string_view name, bool if_absent) const {
+    bool value = if_absent;
+    if (has(name) && fields_[name].get(value) != simdjson::SUCCESS)
+      refuse("'{}' is neither true nor false; correct or remove the field", name);
+    return value;
+  }
+
+  /// The bytes of `text` that carry loss, in ascending and disjoint ranges.
+  [[nodiscard]] std::vector<Range> spans(std::string_view text) const {
+    constexpr std::string_view message =
+        "'{}' is not a list of pairs of integers; write it as [[begin, end], ...]";
+    const auto is_border = [&](Index at) {
+      return at == std::ssize(text) || (text[at] & 0xC0) != 0x80;
+    };
+    std::vector<Range> given;
+    dom::array list;
+    if (fields_[spans_field].get(list) != simdjson::SUCCESS) refuse(message, spans_field);
+    for (const dom::element item : list) {
+      Range span;
+      dom::array pair;
+      if (item.get(pair) != simdjson::SUCCESS || pair.size() != 2 ||
+          pair.at(0).get(span.begin) != simdjson::SUCCESS ||
+          pair.at(1).get(span.end) != simdjson::SUCCESS)
+        refuse(message, spans_field);
+      if (span.begin < 0 || span.begin > span.end || span.end > std::ssize(text) ||
+          !is_border(span.begin) || !is_border(span.end)) {
+        refuse(
+            "the span [{}, {}] is not a run of whole characters among the text's {} bytes; give "
+            "offsets in UTF-8 bytes",
+            span.begin, span.end, text.size());
+      }
+      if (!span.empty()) given.push_back(span);
+    }
+    std::ranges::sort(given, {}, &Range::begin);
+    std::vector<Range> joined;
+    for (const Range span : given) {
+      if (joined.empty() || joined.back().end < span.begin) joined.push_back(span);
+      joined.back().end = std::max(joined.back().end, span.end);
+    }
+    return joined;
   }
 
   [[nodiscard]] std::string_view text(std::string_view name) const {
@@ -140,7 +202,7 @@ class PieceEncoder::State {
     if (ends) {
       out_.ids.push_back(encoding_.text->end_token);
       ++out_.added_ids;
-      out_.ends.push_back(std::ssize(out_.ids));
+      end_document(false);
     }
     return largest;
   }
@@ -155,7 +217,7 @@ class PieceEncoder::State {
                       "is compressed");
     }
     const Token largest = add_text(piece.content, piece.starts_file, piece.ends_file);
-    if (largest < encoding_.vocabulary_size) return;
+    if (largest < encoding_.vocabulary.size) return;
     const auto has_it = [&](std::string_view line) {
       return add_text(line, false, false) == largest;
     };
@@ -163,15 +225,64 @@ class PieceEncoder::State {
   }
 
   void add_text_record(const Record& record) {
-    const std::string& field = encoding_.fields.text;
-    if (record.has("train_spans")) {
-      record.refuse(
-          "records with train_spans are not supported; give input_ids and labels, or remove the "
-          "field to train on all the text");
+    const RecordFields& fields = encoding_.fields;
+    own_ids_.clear();
+    own_loss_.clear();
+    bool trains_end = true;
+    if (record.is_pair(fields, encoding_.vocabulary)) {
+      const std::string_view prompt = record.text(fields.prompt);
+      const std::string text = std::string(prompt).append(record.text(fields.completion));
+      encode_spans(record, text, {{std::ssize(prompt), std::ssize(text)}});
+    } else if (const std::string_view text = record.text(fields.text); record.has(spans_field)) {
+      const std::vector<Range> spans = record.spans(text);
+      encode_spans(record, text, spans);
+      trains_end = !spans.empty() && spans.back().end == std::ssize(text);
+    } else {
+      encoder_->encode(text, own_ids_);
+      return add_own_ids(record, /*is_masked=*/false, trains_end);
     }
-    record.require_text(field);
-    const Token largest = add_text(record.text(field), true, true);
-    if (largest >= encoding_.vocabulary_size) record.refuse("{}", outside_vocabulary(largest));
+    add_own_ids(record, /*is_masked=*/true, trains_end);
+  }
+
+  void encode_spans(const Record& record, std::string_view text, std::vector<Range> spans) {
+    std::erase_if(spans, [](Range span) { return span.empty(); });
+    if (encoder_->encode(text, spans, own_ids_, own_loss_)) return;
+    record.refuse(
+        "the trained text starts or ends between characters that the tokenizer joins, such as a "
+        "letter and its accent; move that border");
+  }
+
+  /// Frames a record's ids with the start and end tokens that they lack.
+  void add_own_ids(const Record& record, bool is_masked, bool trains_end) {
+    for (const Token id : own_ids_) {
+      if (id >= encoding_.vocabulary.size) record.refuse("{}", outside_vocabulary(id));
+    }
+    const bool frames = record.flag("add_special_tokens", true);
+    auto start = encoding_.text->tokenizer.start_tokens();
+    const bool has_start = std::ranges::mismatch(start, own_ids_).in1 == start.end();
+    // Some tokenizers start and end a text with the same token.
+    const bool has_end = own_ids_.size() > (has_start ? start.size() : 0) &&
+                         own_ids_.back() == encoding_.text->end_token;
+    if (!frames || has_start) start = {};
+    const bool adds_end = frames && !has_end;
+
+    if (is_masked) {
+      std::vector<std::uint8_t>& mask = out_.carries_loss;
+      mask.resize(out_.ids.size(), 1);
+      mask.insert(mask.end(), start.size(), 0);
+      mask.insert(mask.end(), own_loss_.begin(), own_loss_.end());
+      if (adds_end) mask.push_back(trains_end ? 1 : 0);
+    }
+    out_.ids.insert(out_.ids.end(), start.begin(), start.end());
+    out_.ids.insert(out_.ids.end(), own_ids_.begin(), own_ids_.end());
+    if (adds_end) out_.ids.push_back(encoding_.text->end_token);
+    out_.added_ids += std::ssize(start) + (adds_end ? 1 : 0);
+    end_document(record.flag(continues_field, false));
+  }
+
+  void end_document(bool continues) {
+    out_.ends.push_back(std::ssize(out_.ids));
+    out_.continues.push_back(continues ? 1 : 0);
   }
 
   void add_ids_record(const Record& record) {
@@ -185,7 +296,7 @@ class PieceEncoder::State {
     record.read_integers(fields.ids, ids_);
     read_labels(record);
     for (std::size_t i = 0; i < ids_.size(); ++i) {
-      if (ids_[i] < 0 || ids_[i] >= encoding_.vocabulary_size) {
+      if (ids_[i] < 0 || ids_[i] >= encoding_.vocabulary.size) {
         record.refuse("{}[{}]: {}", fields.ids, i, outside_vocabulary(ids_[i]));
       }
       if (labels_[i] != ids_[i] && labels_[i] != no_loss_label) {
@@ -195,7 +306,7 @@ class PieceEncoder::State {
       out_.ids.push_back(static_cast<Token>(ids_[i]));
       out_.carries_loss.push_back(labels_[i] == no_loss_label ? 0 : 1);
     }
-    out_.ends.push_back(std::ssize(out_.ids));
+    end_document(record.flag(continues_field, false));
   }
 
   void read_labels(const Record& record) {
@@ -226,13 +337,15 @@ class PieceEncoder::State {
   [[nodiscard]] std::string outside_vocabulary(Index id) const {
     return fmt::format(
         "the token id {} is outside the model's vocabulary of {}; use the model's own tokenizer",
-        id, encoding_.vocabulary_size);
+        id, encoding_.vocabulary.size);
   }
 
   Encoding encoding_;
   std::unique_ptr<Encoder> encoder_;
   dom::parser parser_;
   std::vector<std::int64_t> ids_, labels_;
+  std::vector<Token> own_ids_;  ///< of one record's text
+  std::vector<std::uint8_t> own_loss_;
   Documents out_;
 };
 
@@ -242,7 +355,8 @@ PieceEncoder::~PieceEncoder() = default;
 
 Documents PieceEncoder::encode(const Piece& piece) { return state_->encode(piece); }
 
-bool holds_text(const Source& source, const RecordFields& fields) try {
+bool holds_text(const Source& source, const RecordFields& fields,
+                const Vocabulary& vocabulary) try {
   if (std::ranges::find(source.files, Format::text, &SourceFile::format) != source.files.end())
     return true;
   PieceReader reader(source.files, {0, count_positions(source.files)}, nullptr);
@@ -252,7 +366,7 @@ bool holds_text(const Source& source, const RecordFields& fields) try {
     piece->for_each_record([&](std::string_view text) {
       const Record record(parser, *piece, text);
       has_ids = record.has(fields.ids);
-      if (!*has_ids) record.require_text(fields.text);
+      if (!*has_ids) record.is_pair(fields, vocabulary);
       return false;
     });
     if (has_ids) return !*has_ids;

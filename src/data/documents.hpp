@@ -13,20 +13,21 @@ namespace llmtrain::data {
 struct Encoding {
   const TextRules* text = nullptr;  ///< null where the records hold ready-made ids
   RecordFields fields;
-  Index vocabulary_size = 0;
+  Vocabulary vocabulary;
 };
 
 /// The ids of one piece. Those of plain text may begin or end inside a document.
 struct Documents {
   std::vector<Token> ids;
-  std::vector<std::uint8_t> carries_loss;  ///< for ready-made ids only
+  std::vector<std::uint8_t> carries_loss;  ///< for the first ids; all later ones carry loss
   std::vector<Index> ends;                 ///< in `ids`, of the documents that end here
-  Index added_ids = 0;                     ///< start and end tokens
+  std::vector<std::uint8_t> continues;  ///< for each of those: whether it continues a conversation
+  Index added_ids = 0;                  ///< start and end tokens
 };
 
 /// Whether a source holds text or ready-made ids; its first document decides. Refuses a source
 /// without documents.
-bool holds_text(const Source& source, const RecordFields& fields);
+bool holds_text(const Source& source, const RecordFields& fields, const Vocabulary& vocabulary);
 
 [[noreturn]] void refuse_empty(const Source& source);
 

@@ -7,21 +7,48 @@ namespace {
 
 void refuse_keys_beside_mock(const DataOptions& options, const deck::Schema& schema) {
   const RecordFields usual;
-  for (const auto& [key, is_set] : {std::pair{"data.files", !options.files.empty()},
-                                    {"data.weights", !options.weights.empty()},
-                                    {"data.valid_files", !options.valid_files.empty()},
-                                    {"data.valid_weights", !options.valid_weights.empty()},
-                                    {"data.test_files", !options.test_files.empty()},
-                                    {"data.test_weights", !options.test_weights.empty()},
-                                    {"data.split", !options.split.empty()},
-                                    {"data.reset_positions", options.documents.reset_positions},
-                                    {"data.reset_attention", options.documents.reset_attention},
-                                    {"data.mask_end_loss", options.documents.mask_end_loss},
-                                    {"data.end_token", options.documents.end_token.has_value()},
-                                    {"data.text_field", options.fields.text != usual.text},
-                                    {"data.ids_field", options.fields.ids != usual.ids},
-                                    {"data.labels_field", options.fields.labels != usual.labels}}) {
+  for (const auto& [key, is_set] :
+       {std::pair{"data.files", !options.files.empty()},
+        {"data.weights", !options.weights.empty()},
+        {"data.valid_files", !options.valid_files.empty()},
+        {"data.valid_weights", !options.valid_weights.empty()},
+        {"data.test_files", !options.test_files.empty()},
+        {"data.test_weights", !options.test_weights.empty()},
+        {"data.split", !options.split.empty()},
+        {"data.reset_positions", options.documents.reset_positions},
+        {"data.reset_attention", options.documents.reset_attention},
+        {"data.mask_end_loss", options.documents.mask_end_loss},
+        {"data.end_token", options.documents.end_token.has_value()},
+        {"data.text_field", options.fields.text != usual.text},
+        {"data.prompt_field", options.fields.prompt != usual.prompt},
+        {"data.completion_field", options.fields.completion != usual.completion},
+        {"data.overlong", options.overlong != DataOptions{}.overlong},
+        {"data.ids_field", options.fields.ids != usual.ids},
+        {"data.labels_field", options.fields.labels != usual.labels}}) {
     if (is_set) schema.refuse(key, "does nothing with data.mock; remove one of them");
+  }
+}
+
+void check_packing(const DataOptions& options, const deck::Schema& schema) {
+  const DataOptions usual;
+  const bool mixes_lengths = options.mock_lengths != usual.mock_lengths;
+  if (mixes_lengths && !(options.mock && options.packs_examples())) {
+    schema.refuse(
+        "data.mock_lengths",
+        "does nothing without data.mock and data.packing = 'examples'; set them, or remove it");
+  }
+  if (!options.packs_examples()) {
+    if (options.overlong == usual.overlong) return;
+    schema.refuse("data.overlong",
+                  "does nothing without data.packing = 'examples'; set that, or remove it");
+  }
+  for (const auto& [key, is_set] :
+       {std::pair{"data.reset_positions", options.documents.reset_positions},
+        {"data.reset_attention", options.documents.reset_attention},
+        {"data.mask_end_loss", options.documents.mask_end_loss}}) {
+    if (is_set)
+      schema.refuse(key,
+                    "data.packing = 'examples' keeps examples apart already; remove one of them");
   }
 }
 
@@ -101,6 +128,16 @@ void DataOptions::declare(deck::Schema& schema) {
       .at_least(1)
       .derived_default("the model's positions, at most 4096")
       .help("Tokens per row.");
+  schema.key("data.packing", packing)
+      .one_of({"stream", "examples"})
+      .help(
+          "Rows are windows of the joined documents, or hold whole records that do not see each "
+          "other.");
+  schema.key("data.overlong", overlong)
+      .one_of({"drop_few", "drop", "cut"})
+      .help(
+          "What becomes of examples longer than a row. 'drop_few' refuses to lose over 5% of the "
+          "records.");
   schema.key("data.reset_positions", documents.reset_positions)
       .help("Count positions from 0 again after each end token.");
   schema.key("data.reset_attention", documents.reset_attention)
@@ -115,8 +152,17 @@ void DataOptions::declare(deck::Schema& schema) {
       .restart_may_change()
       .help("The folder of prepared datasets, which runs may share.");
   schema.key("data.mock", mock).help("Use random tokens, for timing. Needs no file or tokenizer.");
+  schema.key("data.mock_lengths", mock_lengths)
+      .one_of({"full", "mixed"})
+      .help(
+          "Mock examples fill a row each, or have log-normal lengths and loss on their second "
+          "half.");
   schema.key("data.text_field", fields.text)
       .help("The field of a JSON record that holds its text.");
+  schema.key("data.prompt_field", fields.prompt)
+      .help("The field of a JSON record that holds a prompt, which carries no loss.");
+  schema.key("data.completion_field", fields.completion)
+      .help("The field beside the prompt that holds the text to learn.");
   schema.key("data.ids_field", fields.ids)
       .help("The field of a JSON record that holds ready-made token ids.");
   schema.key("data.labels_field", fields.labels)
@@ -125,6 +171,7 @@ void DataOptions::declare(deck::Schema& schema) {
 
 // Keys are judged by value, not by presence, because an effective deck spells out the defaults.
 void DataOptions::validate(const deck::Schema& schema) const {
+  check_packing(*this, schema);
   if (mock) return refuse_keys_beside_mock(*this, schema);
   if (files.empty() && valid_files.empty()) {
     refuse("{}: the deck names no data; set data.files, or data.mock for a timing run",

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "llmtrain/core/random.hpp"
+#include "llmtrain/data/packing.hpp"
 
 namespace llmtrain::data {
 namespace {
@@ -52,9 +53,10 @@ BlendedRows::BlendedRows(std::shared_ptr<const TokenStream> stream, Index seq_le
                            : std::move(parts)),
       documents_(documents),
       blend_(blend_of(parts_)) {
-  for (const BlendPart& part : parts_)
-    windows_.push_back(
-        divide_up(std::max<Index>(part.tokens.size() - least_tokens + 1, 0), seq_len));
+  for (const BlendPart& part : parts_) {
+    const Index starts = std::max<Index>(part.tokens.size() - least_tokens + 1, 0);
+    windows_.push_back(part.packing ? part.packing->rows() : divide_up(starts, seq_len));
+  }
 }
 
 std::vector<double> BlendedRows::passes(Index rows) const {
@@ -66,9 +68,17 @@ std::vector<double> BlendedRows::passes(Index rows) const {
 }
 
 void BlendedRows::append_window(Index part, Index window, Index omitted, Batch& batch) const {
+  if (is_packed(part)) {
+    for (const Range example : parts_[part].packing->row(window))
+      append_inputs(example.begin, example.size() - 1, batch);
+    return;
+  }
   const Range held = parts_[part].tokens;
   const Index first = held.begin + window * seq_len_;
-  const Index inputs = std::min(seq_len_ - omitted, held.end - 1 - first);
+  append_inputs(first, std::min(seq_len_ - omitted, held.end - 1 - first), batch);
+}
+
+void BlendedRows::append_inputs(Index first, Index inputs, Batch& batch) const {
   std::vector<std::int32_t> tokens(inputs + 1);
   std::vector<std::uint8_t> carries_loss(tokens.size());
   stream_->read(first, tokens, carries_loss);
@@ -115,7 +125,9 @@ ScoringRows::ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_le
 
 void ScoringRows::append(Index row, Batch& batch) const {
   if (row < 0 || row >= size_) fail("there is no row {} among {} to score", row, size_);
-  const auto [part, window] = blend().pick(row);
+  const auto [part, drawn] = blend().pick(row);
+  // A packing starts with its longest examples, and a periodic validation takes the first rows.
+  const Index window = is_packed(part) ? permuted(drawn, windows()[part], 0, 0, 0) : drawn;
   append_window(part, window, protocol_ == Protocol::whole_windows ? 1 : 0, batch);
 }
 

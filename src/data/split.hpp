@@ -16,4 +16,8 @@ struct Split {
 Split split_sources(const std::vector<std::vector<Dataset>>& sources,
                     std::span<const double> shares);
 
+/// The same with shares of each source's records, of which a conversation's count as one.
+Split split_by_record(const std::vector<std::vector<Dataset>>& sources,
+                      std::span<const double> shares);
+
 }  // namespace llmtrain::data

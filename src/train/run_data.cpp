@@ -13,7 +13,12 @@ data::Corpus open_corpus(const Job& job, data::Need need, const parallel::Commun
                            ranks);
 }
 
+bool is_blend(const std::vector<data::BlendPart>& parts) {
+  return !parts.empty() && !parts.front().name.empty();
+}
+
 void print_passes(const std::vector<data::BlendPart>& parts, const std::vector<double>& passes) {
+  if (!is_blend(parts)) return;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     say("  source {}, {}: weight {:g}, {:.4g} passes over {} tokens", parts[i].source + 1,
         parts[i].name, parts[i].weight, passes[i], format_count(parts[i].tokens.size()));
@@ -25,6 +30,10 @@ data::ScoringRows scoring_rows(const Job& job, std::string_view name,
                                const std::vector<data::BlendPart>& parts,
                                const data::DocumentRules& documents) {
   const bool whole_windows = job.settings().validation.protocol == "whole_windows";
+  if (whole_windows && job.settings().data.packs_examples()) {
+    job.schema().refuse("validation.protocol",
+                        "data.packing = 'examples' makes no windows; use 'every_token'");
+  }
   const auto check = [&](Index tokens, const std::string& of) {
     if (!whole_windows || (job.seq_len() > 1 && tokens >= job.seq_len())) return;
     job.schema().refuse(
@@ -39,7 +48,7 @@ data::ScoringRows scoring_rows(const Job& job, std::string_view name,
       stream, job.seq_len(),
       whole_windows ? data::Protocol::whole_windows : data::Protocol::every_token, parts,
       documents);
-  if (!parts.empty()) say("the {} blend has {} rows", name, format_count(rows.size()));
+  if (is_blend(parts)) say("the {} blend has {} rows", name, format_count(rows.size()));
   print_passes(parts, rows.passes(rows.size()));
   return rows;
 }
@@ -64,7 +73,7 @@ RunData::RunData(const Job& job, data::Need need, const parallel::Communicator& 
     valid = scoring_rows(job, "validation", corpus.valid, corpus.valid_parts, corpus.documents);
   if (need != data::Need::everything) return;
   train.emplace(corpus.train, job.seq_len(), job.seed(), corpus.train_parts, corpus.documents);
-  logged_parts_ = parts_to_log(corpus.train_parts);
+  if (is_blend(corpus.train_parts)) logged_parts_ = parts_to_log(corpus.train_parts);
   if (corpus.test)
     test = scoring_rows(job, "test", corpus.test, corpus.test_parts, corpus.documents);
 }

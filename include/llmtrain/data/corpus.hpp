@@ -15,9 +15,13 @@
 
 namespace llmtrain::data {
 
+class Packing;
+
 /// What the fields of a JSON record are called.
 struct RecordFields {
   std::string text = "text";
+  std::string prompt = "prompt";
+  std::string completion = "completion";
   std::string ids = "input_ids";
   std::string labels = "labels";
 
@@ -51,7 +55,10 @@ struct DataOptions {
   std::vector<double> split;
   std::optional<Index> seq_len;  ///< the caller derives it from the model before opening a corpus
   std::string cache = "datasets";
+  std::string packing = "stream";
+  std::string overlong = "drop_few";
   bool mock = false;
+  std::string mock_lengths = "full";
   RecordFields fields;
   DocumentRules documents;
 
@@ -59,6 +66,8 @@ struct DataOptions {
 
   /// Refuses keys that contradict each other. Touches no file.
   void validate(const deck::Schema& schema) const;
+
+  [[nodiscard]] bool packs_examples() const { return packing == "examples"; }
 
   [[nodiscard]] const std::vector<std::string>& own_files(Share share) const;
 
@@ -90,10 +99,11 @@ class TokenStream {
 
 /// One source's stretch of a stream, and its weight in a blend.
 struct BlendPart {
-  std::string name;
+  std::string name;  ///< empty for all of a share without weights
   Index source = 0;  ///< its place in the deck's list, from 0
   Range tokens;
   double weight = 1;
+  std::shared_ptr<const Packing> packing;  ///< null where rows are windows of the stream
 };
 
 struct Corpus {
@@ -101,7 +111,7 @@ struct Corpus {
   std::shared_ptr<const TokenStream> train, valid, test;
   /// Of the content behind each stream, tokenizer included; independent of paths and ranks.
   std::string train_fingerprint, valid_fingerprint;
-  /// Empty for a share without weights.
+  /// A share without weights has none, or one if it is packed.
   std::vector<BlendPart> train_parts, valid_parts, test_parts;
   DocumentRules documents;  ///< with the end token, if a rule needs it
 };

@@ -19,7 +19,8 @@ class Rows {
   virtual void append(Index row, Batch& batch) const = 0;
 };
 
-/// Rows that are windows of a stream, dealt to its parts by their weights.
+/// Rows that are windows of a stream, dealt to its parts by their weights. The windows of a packed
+/// part are the rows of its packing.
 class BlendedRows : public Rows {
  public:
   /// How often the first `rows` rows go through each part.
@@ -36,11 +37,15 @@ class BlendedRows : public Rows {
   /// How many windows each part has.
   [[nodiscard]] const std::vector<Index>& windows() const { return windows_; }
 
+  [[nodiscard]] bool is_packed(Index part) const { return parts_[part].packing != nullptr; }
+
   /// Appends a window of a part, less its last `omitted` inputs. Each input's target is the token
   /// after it.
   void append_window(Index part, Index window, Index omitted, Batch& batch) const;
 
  private:
+  void append_inputs(Index first, Index inputs, Batch& batch) const;
+
   std::shared_ptr<const TokenStream> stream_;
   Index seq_len_;
   std::vector<BlendPart> parts_;

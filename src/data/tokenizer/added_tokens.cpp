@@ -70,8 +70,8 @@ const AddedToken* AddedTokens::longest_at(std::string_view text, std::size_t at)
   return found;
 }
 
-void AddedTokens::split(std::string_view text, std::vector<Token>& ids,
-                        const std::function<void(std::size_t, std::size_t)>& between) const {
+void AddedTokens::split(std::string_view text, std::vector<Token>& ids, const Visit& between,
+                        const Visit& taken) const {
   std::size_t done = 0;
   std::size_t spaces_end = 0;  // kept, so that a run of spaces is measured once
   for (std::size_t at = tokens_.empty() ? text.size() : 0; at < text.size();) {
@@ -88,7 +88,10 @@ void AddedTokens::split(std::string_view text, std::vector<Token>& ids,
     if (token->lstrip) begin = start_of_spaces(text, done, begin);
     if (token->rstrip) end = spaces_end = end_of_run(text, std::max(end, spaces_end), space);
     if (done < begin) between(done, begin);
-    if (begin < end) ids.push_back(token->id);
+    if (begin < end) {
+      ids.push_back(token->id);
+      if (taken) taken(begin, end);
+    }
     done = end;
   }
   if (done < text.size()) between(done, text.size());

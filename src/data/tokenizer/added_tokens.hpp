@@ -30,9 +30,12 @@ class AddedTokens {
   /// The size of the longest token; 0 if there is none.
   [[nodiscard]] std::size_t longest() const { return longest_; }
 
+  using Visit = std::function<void(std::size_t, std::size_t)>;
+
   /// Appends the ids of the tokens in `text`, and calls between(begin, end) for what lies between.
-  void split(std::string_view text, std::vector<Token>& ids,
-             const std::function<void(std::size_t, std::size_t)>& between) const;
+  /// If given, taken(begin, end) follows each token.
+  void split(std::string_view text, std::vector<Token>& ids, const Visit& between,
+             const Visit& taken = {}) const;
 
   /// Whether some token's content overlaps or borders on the bytes [begin, end), be it a match
   /// that split() would take or not.

@@ -50,10 +50,12 @@ Bpe::Bpe(const BpeDescription& description)
   for (std::size_t byte = 0; byte < fallback_ids_.size(); ++byte) {
     fallback_ids_[byte] =
         description.byte_fallback ? id_of(fmt::format("<0x{:02X}>", byte)) : no_token;
+    if (fallback_ids_[byte] != no_token) widths_[fallback_ids_[byte]] = 1;
   }
   spells_everything_ = std::ranges::count(fallback_ids_, no_token) == 0;
   if (description.unknown) {
     unknown_ = id_of(*description.unknown);
+    if (unknown_ != no_token) widths_[unknown_] = 0;
     const auto known = [&](char32_t code) { return id_of(code) != no_token; };
     const bool needed =
         !spells_everything_ && !(byte_level_ && std::ranges::all_of(byte_characters, known));
@@ -73,12 +75,15 @@ void Bpe::index_vocabulary(const BpeDescription& description) {
   }
   character_ids_ = decltype(character_ids_)(characters);
   std::vector<bool> taken(static_cast<std::size_t>(largest_id_) + 1);
+  widths_.resize(taken.size());
+  const auto is_byte_of_text = [&](char byte) { return !byte_level_ || (byte & 0xC0) != 0x80; };
   std::size_t at = 0;
   for (const auto& [spelling, id] : description.vocabulary) {
     if (taken[static_cast<std::size_t>(id)]) damaged(fmt::format("two tokens have the id {}", id));
     taken[static_cast<std::size_t>(id)] = true;
     ids_.set({spellings_.data() + at, spelling.size()}, id);
     at += spelling.size();
+    widths_[id] = narrow<std::uint32_t>(std::ranges::count_if(spelling, is_byte_of_text));
     if (is_one_character(spelling)) character_ids_.set(character_at(spelling, 0).code, id);
   }
 }

@@ -50,6 +50,9 @@ class Bpe {
   [[nodiscard]] Token id_of(std::string_view spelling) const { return ids_.get(spelling); }
   [[nodiscard]] Token largest_id() const { return largest_id_; }
 
+  /// The bytes of a word that one of its tokens stands for; 0 for the unknown token.
+  [[nodiscard]] Index width_of(Token id) const { return widths_[id]; }
+
   void encode(std::string_view word, std::vector<Token>& ids, Scratch& scratch) const;
 
   /// Whether separates() can be true at all.
@@ -89,6 +92,7 @@ class Bpe {
   FlatMap<std::string_view, Token, no_token> ids_;
   FlatMap<std::uint64_t, Token, no_token> character_ids_;
   FlatMap<std::uint64_t, Merge, no_merge> merges_;
+  std::vector<std::uint32_t> widths_;
   std::array<Token, 256> fallback_ids_{};
   /// Hashes of the pairs of characters that some merge joins. A collision only loses a seam.
   std::vector<bool> joined_;

@@ -1,5 +1,7 @@
 #include "llmtrain/data/tokenizer.hpp"
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "data/tokenizer/pipeline.hpp"
@@ -21,6 +23,24 @@ std::span<const Token> Tokenizer::start_tokens() const { return pipeline_->start
 std::optional<Token> Tokenizer::end_token() const { return pipeline_->end_token; }
 std::uint64_t Tokenizer::fingerprint() const { return pipeline_->fingerprint; }
 
+namespace {
+
+/// The first of some ascending spans that ends after `at`.
+auto span_after(std::span<const Range> spans, Index at) {
+  return std::ranges::upper_bound(spans, at, {}, &Range::end);
+}
+
+std::uint8_t overlap(std::span<const Range> spans, Range bytes) {
+  const auto span = span_after(spans, bytes.begin);
+  return span != spans.end() && span->begin < bytes.end ? 1 : 0;
+}
+
+Range range_of(std::size_t begin, std::size_t end) {
+  return {narrow<Index>(begin), narrow<Index>(end)};
+}
+
+}  // namespace
+
 class Encoder::State {
  public:
   explicit State(std::shared_ptr<const Pipeline> pipeline) : pipeline_(std::move(pipeline)) {}
@@ -31,15 +51,83 @@ class Encoder::State {
     });
   }
 
+  bool encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
+              std::vector<std::uint8_t>& overlaps) {
+    bool is_exact = true;
+    pipeline_->raw_tokens.split(
+        text, ids,
+        [&](std::size_t begin, std::size_t end) {
+          is_exact &= mark_segment(text, range_of(begin, end), spans, ids, overlaps);
+        },
+        [&](std::size_t begin, std::size_t end) {
+          overlaps.push_back(overlap(spans, range_of(begin, end)));
+        });
+    return is_exact;
+  }
+
  private:
-  void encode_segment(std::string_view raw, Origin origin, std::vector<Token>& ids) {
+  /// Normalising and marking change lengths, so tokens and spans are compared in the text that
+  /// results. A border's place there follows from the widths of the stretches before it.
+  bool mark_segment(std::string_view text, Range segment, std::span<const Range> spans,
+                    std::vector<Token>& ids, std::vector<std::uint8_t>& overlaps) {
+    const Origin origin = segment.begin == 0 ? Origin::document : Origin::inside;
+    const std::vector<Index> widths = measure(text, segment, origin, ids);
+    std::vector<Range> moved;
+    std::vector<Token> unused;
+    Index total = 0;
+    for (Index at = segment.begin; at < segment.end;) {
+      const auto span = span_after(spans, at);
+      const bool is_inside = span != spans.end() && span->begin <= at;
+      Range stretch{at, segment.end};
+      if (span != spans.end())
+        stretch.end = std::min(stretch.end, is_inside ? span->end : span->begin);
+      if (stretch == segment) {
+        overlaps.insert(overlaps.end(), widths.size(), is_inside ? 1 : 0);
+        return true;
+      }
+      const auto own = measure(text, stretch, at == segment.begin ? origin : Origin::cut, unused);
+      const Index width = std::reduce(own.begin(), own.end());
+      if (is_inside) moved.push_back({total, total + width});
+      total += width;
+      at = stretch.end;
+    }
+    Index at = 0;
+    for (const Index width : widths) {
+      const Index begin = std::min(at, total - 1);  // an unknown token has no width
+      overlaps.push_back(overlap(moved, {begin, begin + std::max<Index>(width, 1)}));
+      at += width;
+    }
+    return at == total;
+  }
+
+  /// Encodes some bytes, and returns the width of each of their tokens.
+  std::vector<Index> measure(std::string_view text, Range bytes, Origin origin,
+                             std::vector<Token>& ids) {
+    const std::size_t first = ids.size();
+    std::vector<Index> widths;
+    const auto catch_up = [&](std::size_t end) {
+      for (std::size_t i = first + widths.size(); i < end; ++i)
+        widths.push_back(pipeline_->bpe->width_of(ids[i]));
+    };
+    encode_segment(text.substr(bytes.begin, bytes.size()), origin, ids,
+                   [&](std::size_t begin, std::size_t end) {
+                     catch_up(ids.size() - 1);
+                     widths.push_back(range_of(begin, end).size());
+                   });
+    catch_up(ids.size());
+    return widths;
+  }
+
+  void encode_segment(std::string_view raw, Origin origin, std::vector<Token>& ids,
+                      const tokenizer::AddedTokens::Visit& taken = {}) {
     const std::string_view text =
         pipeline_->normalizer.apply(raw, origin == Origin::cut, normalized_);
     const PreTokenizer::Sink sink = [&](std::string_view piece) { encode_piece(piece, ids); };
-    pipeline_->normalized_tokens.split(text, ids, [&](std::size_t begin, std::size_t end) {
+    const auto between = [&](std::size_t begin, std::size_t end) {
       pipeline_->pre_tokenizer.split(text.substr(begin, end - begin),
                                      begin == 0 ? origin : Origin::inside, pieces_, sink);
-    });
+    };
+    pipeline_->normalized_tokens.split(text, ids, between, taken);
   }
 
   /// A SentencePiece-style piece may be a whole document. Its seams give words that can be cached.
@@ -79,6 +167,11 @@ Encoder::~Encoder() = default;
 
 void Encoder::encode(std::string_view text, std::vector<Token>& ids, bool continues) {
   state_->encode(text, continues ? Origin::cut : Origin::document, ids);
+}
+
+bool Encoder::encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
+                     std::vector<std::uint8_t>& overlaps) {
+  return state_->encode(text, spans, ids, overlaps);
 }
 
 }  // namespace llmtrain::data
