@@ -23,6 +23,7 @@ SMALL = [
     Small("maskllm", "gpt2-124m", ("fp32",), ("maskllm.noise=1", "maskllm.n=4", "maskllm.m=8")),
     Small("pretrain", "qwen2.5-1.5b"),
     Small("pretrain", "gpt2-124m", ("bf16",), ("model.dropout=0.1", "optimizer.moments=bf16")),
+    Small("lora", "llama-3.2-1b", keys=("lora.dropout=0.1", "lora.tokens=3,5")),
 ]
 
 
@@ -70,5 +71,9 @@ CASES = [
          BF16_MOMENTS),
     Case("dense-7b",   "pretrain", "qwen2.5-7b",   "fp8",  1024, 512, 2, 19_500, 22_000,
          BF16_MOMENTS),
+    Case("lora-8b",    "lora",     "llama-3-8b",   "bf16", 4096,  32, 4, 18_000, 18_000,
+         ("lora.rank=16",)),
+    Case("lora-8b",    "lora",     "llama-3-8b",   "fp8",  4096,  32, 4, 18_000, 25_000,
+         ("lora.rank=16",)),
 ]
 # fmt: on

@@ -10,6 +10,8 @@ A speed claim is a ratio against the faster of eager and --compile, on the same 
 import argparse
 import itertools
 import json
+import math
+import random
 import resource
 import statistics
 import time
@@ -39,9 +41,7 @@ def load_model(args: argparse.Namespace, frozen: bool = False) -> nn.Module:
     return model
 
 
-def compiled(
-    args: argparse.Namespace, function: Callable[[Tensor], Tensor]
-) -> Callable[[Tensor], Tensor]:
+def compiled(args: argparse.Namespace, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(function) if args.compile else function
 
 
@@ -106,9 +106,34 @@ def maskllm(args: argparse.Namespace) -> Recipe:
     return model, micro_batch
 
 
+def lora(args: argparse.Namespace) -> Recipe:
+    """Rank 16 on every projection; rows padded to the longest; the second half is supervised."""
+    from peft import LoraConfig, get_peft_model
+
+    base = load_model(args, frozen=True)
+    model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    if args.full_rows:
+        return model, next_token_loss(args, model)
+    forward = compiled(args, lambda x, y: model(input_ids=x, labels=y).loss)
+
+    def micro_batch() -> tuple[Tensor, int]:
+        lengths = [
+            min(args.seq, 16 + int(random.lognormvariate(math.log(args.seq / 4), 0.7)))
+            for _ in range(args.micro)
+        ]
+        x = random_tokens(args, base.config.vocab_size, args.micro, max(lengths))
+        y = torch.full_like(x, -100)
+        for row, n in enumerate(lengths):
+            y[row, n // 2 : n] = x[row, n // 2 : n]
+        return forward(x, y), sum(lengths)
+
+    return model, micro_batch
+
+
 RECIPES: dict[str, Callable[[argparse.Namespace], Recipe]] = {
     "pretrain": pretrain,
     "maskllm": maskllm,
+    "lora": lora,
 }
 
 
@@ -118,10 +143,11 @@ def main() -> None:
     parser.add_argument("config", type=Path, help="a Hugging Face config.json")
     for name, default in {"seq": 512, "micro": 1, "accum": 4, "steps": 3, "warmup": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    for flag in ("compile", "bf16"):
+    for flag in ("compile", "bf16", "full-rows"):
         parser.add_argument(f"--{flag}", action="store_true")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    random.seed(0)
     torch.manual_seed(0)
 
     model, micro_batch = RECIPES[args.recipe](args)

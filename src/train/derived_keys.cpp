@@ -17,7 +17,6 @@ std::vector<std::string> sources_of_default(const std::string& key) {
       {"optimizer.eps", {"model.path", "maskllm.n", "maskllm.m", "maskllm.exclude"}},
       {"lora.alpha", {"lora.rank", "lora.adapter"}},
       {"lora.dropout", {"lora.adapter"}},
-      {"lora.rslora", {"lora.adapter"}},
       {"maskllm.graded", {"maskllm.prior"}},
       {"maskllm.calibration_order", {"maskllm.prior"}},
       {"maskllm.noise", {"maskllm.prior", "maskllm.draws"}},

@@ -26,7 +26,7 @@ BINARY = Path(os.environ.get("LLMTRAIN", ROOT / "build/llmtrain")).resolve()
 MODELS = ROOT / "tests/fixtures/models"
 TOKENIZERS = ROOT / "tests/fixtures/tokenizers"
 FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "mixtral"]
-RECIPES = ["maskllm", "pretrain"]
+RECIPES = ["maskllm", "pretrain", "lora"]
 VOCABULARY = 53  # of the tiny models
 NO_LOSS = -100
 
@@ -251,6 +251,12 @@ class Run:
     def export(self):
         return self.path / "export"
 
+    @property
+    def model(self):
+        """The export that is a whole model."""
+        merged = self.export / "merged"
+        return merged if merged.exists() else self.export
+
     def log(self):
         return read_arrays(self.path / "log.h5")
 
@@ -463,7 +469,7 @@ def tiny_job(folder, recipe, family="llama"):
     """Six updates on random ids. A pass over train.jsonl is ten rows, or two and a half updates."""
     write_ids(folder / "train.jsonl", random_ids(10 * 16 + 1, seed=1))
     write_ids(folder / "valid.jsonl", random_ids(9 * 16 + 6, seed=2))
-    return Job(
+    job = Job(
         folder,
         {
             "run.recipe": recipe,
@@ -476,3 +482,5 @@ def tiny_job(folder, recipe, family="llama"):
             "schedule.lr": 0.002,
         },
     )
+    job.set_for("lora", {"data.packing": "stream", "lora.rank": 3, "lora.merge": True})
+    return job

@@ -41,7 +41,7 @@ def trained(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_export_has_the_form_of_its_base(trained, recipe, family):
-    base, export = MODELS / family, trained(recipe, family)[1].export
+    base, export = MODELS / family, trained(recipe, family)[1].model
     assert read_types(export) == read_types(base)
     config, base_config = read_config(export), read_config(base)
     assert config["tie_word_embeddings"] == {"lm_head.weight", "embed_out.weight"}.isdisjoint(
@@ -52,7 +52,8 @@ def test_an_export_has_the_form_of_its_base(trained, recipe, family):
     assert base_config.items() <= config.items()
     name = "generation_config.json"
     assert (export / name).read_bytes() == (base / name).read_bytes()
-    assert json.loads((export / "llmtrain.json").read_text()) == {"recipe": recipe, "step": 6}
+    record = trained(recipe, family)[1].export / "llmtrain.json"
+    assert json.loads(record.read_text()) == {"recipe": recipe, "step": 6}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -116,9 +117,9 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(each_job, is_tied
     tensors["lm_head.weight"] = tensors["transformer.wte.weight"] * (1 if is_tied else -1)
     save_file(tensors, model / "model.safetensors")
     run = each_job.train(f"model.path={model}")
-    assert read_config(run.export)["tie_word_embeddings"] == is_tied
-    assert ("lm_head.weight" not in read_types(run.export)) == is_tied
-    loss = Model.load(run.export).loss(valid_ids(each_job), 16)
+    assert read_config(run.model)["tie_word_embeddings"] == is_tied
+    assert ("lm_head.weight" not in read_types(run.model)) == is_tied
+    loss = Model.load(run.model).loss(valid_ids(each_job), 16)
     assert run.log()["valid/loss"][-1] == pytest.approx(loss, rel=1e-5)
 
 
@@ -139,7 +140,7 @@ def test_an_export_carries_its_tokenizer_and_serves_as_a_model(each_job, tokeniz
     run = each_job.train(f"model.path={model}", "model.init=random")
     for file in [*(TOKENIZERS / tokenizer).iterdir(), model / "chat_template.jinja"]:
         assert (run.export / file.name).read_bytes() == file.read_bytes()
-    again = each_job.call("eval", f"model.path={run.export}", into="elsewhere")
+    again = each_job.call("eval", f"model.path={run.model}", into="elsewhere")
     assert again.figures()["loss"] == pytest.approx(run.log()["valid/loss"][-1], rel=1e-5)
 
 

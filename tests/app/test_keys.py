@@ -55,11 +55,11 @@ def state(run):
 
 
 def exported_family(run):
-    return read_config(run.export)["model_type"]
+    return read_config(run.model)["model_type"]
 
 
 def kept_share(run):
-    return (read_tensors(run.export)["model.layers.0.mlp.up_proj.weight"] != 0).mean()
+    return (read_tensors(run.model)["model.layers.0.mlp.up_proj.weight"] != 0).mean()
 
 
 def exported_tokenizer(run):
@@ -117,7 +117,7 @@ CASES = {
     "optimizer.beta1": Case(0.7, state),
     "optimizer.beta2": Case(0.5, state),
     "optimizer.eps": Case(1e-3, state),
-    "optimizer.weight_decay": Case(0, state),
+    "optimizer.weight_decay": Case(0.3, state),
     "optimizer.clip": Case(1e-3, state),
     "optimizer.moments": Case("bf16", state),
     "memory.recompute": Case("block", printed(r"activations ([\d.]+ \w+)")),
@@ -152,6 +152,13 @@ CASES = {
     "maskllm.distillation": Case(0.9, state),
     "maskllm.weight_lr": Case(0.01, losses),
     "maskllm.export_npz": Case("T", lambda run: len(list(run.export.glob("*.npz"))), 1),
+    "lora.rank": Case(5, printed(r"adapters of rank (\d+)"), ["5"]),
+    "lora.alpha": Case(1.5, losses),
+    "lora.rslora": Case("T", losses),
+    "lora.dropout": Case(0.2, losses),
+    "lora.targets": Case("q_proj,v_proj", printed(r"(\d+) adapters"), ["4"]),
+    "lora.merge": Case("F", lambda run: run.model.name, "export"),
+    "lora.keep_sparsity": Case("F", kept_share, 1, given=("model.path=sparse/export",)),
     "pretrain.router_loss": Case(0.5, state, given=(f"model.path={MODELS / 'mixtral'}",)),
     "pretrain.keep_sparsity": Case("F", kept_share, 1, given=("model.path=sparse/export",)),
 }
@@ -270,6 +277,7 @@ ELSEWHERE = {
     "data.end_token",
     "test_layouts.py": "parallel.tensor parallel.pipeline parallel.context parallel.expert "
     "parallel.interleave parallel.stage_layers parallel.shard parallel.shard_degree",
+    "test_lora.py": "lora.bias lora.full lora.tokens lora.adapter model.new_tokens",
     "test_schedules.py": "run.keep_schedule schedule.cooldown_steps schedule.decay_steps "
     "schedule.warmup_fraction schedule.plateau_fraction",
     "test_sizes.py": "model.family model.vocabulary model.width model.layers model.heads "

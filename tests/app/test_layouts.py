@@ -20,6 +20,7 @@ from harness import (
 )
 
 END = 2
+TABLES = "lora.targets=embed_tokens,lm_head,k_proj,up_proj"
 # No size divides evenly: 53 tokens, five layers, and heads that ranks must share or split 2 to 1.
 SHAPES = {
     "gpt2": {"n_layer": 5, "n_embd": 24, "n_head": 3},
@@ -79,6 +80,7 @@ def awkward_job(folder, recipe, family):
     job.set({"schedule.micro_batch": 1 if family == "mixtral" else 2, "data.end_token": END})
     # A hard mask could turn rounding into another choice.
     job.set_for("maskllm", {"maskllm.noise": 0.5, "maskllm.prior": "wanda"})
+    job.set_for("lora", {"lora.dropout": 0 if family == "mixtral" else 0.1, "schedule.lr": 0.01})
     return job
 
 
@@ -105,6 +107,11 @@ def assert_same_training(run, expected):
     assert_agree(run.state(), expected.state())
 
 
+def assert_same_exports(run, expected):
+    assert_agree(read_tensors(run.export), read_tensors(expected.export))
+    assert_agree(read_tensors(run.model), read_tensors(expected.model))
+
+
 def name_of(*words):
     return re.sub(r"\W+", "-", " ".join(map(str, words)))
 
@@ -118,8 +125,8 @@ def test_a_layout_gives_the_result_of_one_rank(alone, recipe, family, ranks, lay
     sizes = {"tensor": 1, "pipeline": 1, "context": 1, "expert": 1}
     sizes |= {axis: int(size) for axis, size in re.findall(r"(\w+)=(\d+)", layout) if axis in sizes}
     assert read_attributes(run.path / "log.h5").items() >= (sizes | {"ranks": ranks}).items()
-    if recipe == "pretrain":
-        assert_agree(read_tensors(run.export), read_tensors(expected.export))
+    if recipe != "maskllm":
+        assert_same_exports(run, expected)
     else:
         assert_identical(
             read_arrays(run.path / "prior.h5"), read_arrays(expected.path / "prior.h5")
@@ -136,6 +143,7 @@ def test_a_layout_gives_the_result_of_one_rank(alone, recipe, family, ranks, lay
         ("pretrain", "mixtral", "early", "context=2 expert=2 shard=gradients", "mlp"),
         ("maskllm", "gpt_neox", "late", "tensor=2 shard_degree=2", "block"),
         ("pretrain", "mixtral", "late", "pipeline=2 stage_layers=4,1 expert=2", "block"),
+        ("lora", "qwen3", "late", "tensor=2 pipeline=2 shard=full", "block"),
     ],
 )
 def test_so_does_a_device_that_queues_its_work(alone, recipe, family, pace, layout, recompute):
@@ -151,6 +159,9 @@ def test_so_does_a_device_that_queues_its_work(alone, recipe, family, pace, layo
         ("pretrain", "qwen3", ["optimizer.kind=muon"]),
         ("maskllm", "gpt2", ["maskllm.weight_lr=1e-3", "maskllm.draws=3"]),
         ("maskllm", "qwen3", ["maskllm.exclude=layers.0,layers.1,layers.2,layers.3.self_attn"]),
+        ("lora", "qwen3", [TABLES, "lora.dropout=0", "lora.bias=lora_only"]),
+        ("lora", "gpt2", ["lora.tokens=50,3,27", "lora.targets=h.3.mlp.c_proj", "lora.full=ln_f"]),
+        ("lora", "gpt_neox", ["lora.tokens=50,3,27", "lora.bias=all"]),
     ],
 )
 @pytest.mark.parametrize("shard", ["none", "full"])
@@ -160,6 +171,19 @@ def test_so_do_the_recipes_other_modes(alone, recipe, family, settings, shard):
     layout = keys(f"tensor=2 pipeline=2 shard={shard}")
     run = job.train(*settings, *layout, ranks=8, into=name_of(shard, *settings))
     assert_same_training(run, expected)
+    if recipe == "lora":
+        assert_same_exports(run, expected)
+
+
+def test_so_do_adapters_that_keep_zeros(alone):
+    job, _ = alone("lora", "qwen3")
+    base = alone("maskllm", "qwen3")[1].export
+    sparse = [f"model.path={base}", "model.init=pretrained", "lora.dropout=0"]
+    expected = job.train(*sparse, into="sparse")
+    assert "N:M sparse" in expected.stdout
+    run = job.train(*sparse, *keys("tensor=2 pipeline=2 shard=full"), ranks=8, into="sparse-spread")
+    assert_same_training(run, expected)
+    assert_same_exports(run, expected)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])

@@ -35,12 +35,12 @@ def learnable_ids(count):
 
 @pytest.fixture(scope="module")
 def curves(tmp_path_factory):
-    """Each recipe's job and its fp32 run. The mask is learnt on the trained model."""
+    """Each recipe's job and its fp32 run. The mask and the adapters start from the last result."""
     folder = tmp_path_factory.mktemp("curves")
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     model = {"model.path": describe_model(folder / "model", **sizes), "model.init": "random"}
     found = {}
-    for recipe in ["pretrain", "maskllm"]:
+    for recipe in ["pretrain", "maskllm", "lora"]:
         (folder / recipe).mkdir()
         job = tiny_job(folder / recipe, recipe)
         write_ids(job.folder / "train.jsonl", learnable_ids(110_000))

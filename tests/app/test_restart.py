@@ -28,6 +28,7 @@ def noisy_job(folder, recipe):
     job.set({"model.dropout": 0.1, "schedule.warmup_steps": 2, "validation.every": 2})
     job.set({"schedule.steps": 8, "schedule.global_batch": 5})
     job.set_for("maskllm", {"maskllm.draws": 2})
+    job.set_for("lora", {"lora.dropout": 0.1})
     return job
 
 
@@ -130,6 +131,8 @@ def test_no_two_rows_or_layers_start_with_the_same_numbers(each_job, recipe):
     drawn = [values for name, values in run.arrays("value").items() if "norm" not in name]
     starts = [row.ravel()[:4].tobytes() for values in drawn for row in values if row.any()]
     assert len(set(starts)) == len(starts)
+    if recipe == "lora":
+        return  # test_lora.py has the distributions of its factors
     deviation = 0.01 if recipe == "maskllm" else 0.02
     assert [values.std() for values in drawn] == pytest.approx([deviation] * len(drawn), rel=0.15)
 
