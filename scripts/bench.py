@@ -29,7 +29,10 @@ from gpu_cases import PUBLISHED_WORK
 from project import ROOT, require
 
 ROWS, SEQ_LEN = 4, 512
-CASES = ["maskllm", "pretrain", "priors", "tokenize"]
+CASES = ["maskllm", "pretrain", "lora", "lora-mixed", "scaling", "priors", "tokenize"]
+# Enough micro-batches to fill a pipeline.
+SCALING_ROWS = 16
+SCALING_LAYOUTS = ["tensor=1", "tensor={ranks}", "pipeline={ranks}", "context={ranks}"]
 PRIORS = ["wanda", "sparsegpt", "sparsegpt_update"]
 LAYOUTS = ["threads", "ranks"]
 SHAPES = ROOT / "inputs/shapes"
@@ -68,6 +71,10 @@ def launcher(layout: str) -> tuple[str, list[str]]:
     return f"llmtrain, {CORES} ranks", ["mpirun", "-n", str(CORES), *options]
 
 
+def recipe_of(case: str) -> str:
+    return case.partition("-")[0]
+
+
 def write_deck(folder: Path, recipe: str, shape: str) -> Path:
     """What all cases share; each adds its data as overrides."""
     deck = folder / "bench.in"
@@ -81,25 +88,30 @@ def write_deck(folder: Path, recipe: str, shape: str) -> Path:
     return deck
 
 
-def time_llmtrain(binary: Path, recipe: str, shape: str, layout: str, draws: int | None) -> Timing:
-    program, launch = launcher(layout)
-    overrides = ["run.benchmark=T", "data.mock=T"]
-    if draws is not None:
-        overrides += [f"maskllm.draws={draws}", *PUBLISHED_WORK]
-        program += f", draws = {draws}"
+def time_llmtrain(
+    program: str, words: Sequence[str | Path], recipe: str, shape: str, overrides: Sequence[str]
+) -> Timing:
+    """`words` end with the binary."""
+    overrides = ["run.benchmark=T", "data.mock=T", *overrides]
     with tempfile.TemporaryDirectory() as folder:
         deck = write_deck(Path(folder), recipe, shape)
-        line = run([*launch, binary, deck, f"run.dir={folder}/run", *overrides])
+        line = run([*words, deck, f"run.dir={folder}/run", *overrides])
     figures = dict(re.findall(r"(\w+)=(\S+)", line))
     names = ["tokens_per_second", "memory_gib", "gflops", "peak_gflops"]
     return Timing(program, *(float(figures[name]) for name in names))
 
 
-def time_pytorch(recipe: str, shape: str, mode: str) -> list[Timing]:
-    peer = [sys.executable, str(ROOT / "scripts/torch_peer.py"), recipe, f"{SHAPES}/{shape}.json"]
+def time_pytorch(case: str, shape: str, mode: str) -> list[Timing]:
+    peer = [
+        sys.executable,
+        str(ROOT / "scripts/torch_peer.py"),
+        recipe_of(case),
+        f"{SHAPES}/{shape}.json",
+    ]
+    peer += ["--full-rows"] if case == "lora" else []
     peer += [f"--seq={SEQ_LEN}", *(["--compile"] if mode == "compiled" else [])]
     timings = []
-    for micro in (1, ROWS):
+    for micro in (ROWS,) if case == "lora-mixed" else (1, ROWS):
         figures = json.loads(run([*peer, f"--micro={micro}", f"--accum={ROWS // micro}"]))
         program = f"PyTorch {mode}, micro-batch {micro}"
         timings.append(Timing(program, figures["tokens_per_second"], figures["peak_gib"]))
@@ -136,14 +148,46 @@ def training_table(title: str, ours: list[Timing], peers: list[Timing]) -> str:
     return table(title, ["Program", "Tokens/s", "Speed", share, "GiB", "Memory"], rows)
 
 
-def training_case(args: argparse.Namespace, recipe: str, shape: str) -> str:
+def variants_of(args: argparse.Namespace, case: str) -> dict[str, list[str]]:
+    """The overrides that give llmtrain the baseline's work, by what they add to its name."""
+    if case == "maskllm":
+        return {f", draws = {n}": [f"maskllm.draws={n}", *PUBLISHED_WORK] for n in args.draws}
+    lora = ["lora.rank=16", "lora.alpha=32", "lora.targets=all-linear", "lora.dropout=0"]
+    mixed = [*lora, "data.mock_lengths=mixed"]
+    return {"": {"lora": lora, "lora-mixed": mixed}.get(case, ["model.dropout=0"])}
+
+
+def training_case(args: argparse.Namespace, case: str, shape: str) -> str:
     ours = [
-        time_llmtrain(args.binary, recipe, shape, layout, draws)
-        for draws in (args.draws if recipe == "maskllm" else [None])
-        for layout in args.layouts
+        time_llmtrain(program + suffix, [*launch, args.binary], recipe_of(case), shape, overrides)
+        for suffix, overrides in variants_of(args, case).items()
+        for program, launch in map(launcher, args.layouts)
     ]
-    peers = [row for mode in ("eager", "compiled") for row in time_pytorch(recipe, shape, mode)]
-    return training_table(f"{recipe}, {shape}", ours, peers)
+    peers = [row for mode in ("eager", "compiled") for row in time_pytorch(case, shape, mode)]
+    return training_table(f"{case}, {shape}", ours, peers)
+
+
+def scaling_case(args: argparse.Namespace, shape: str) -> str:
+    """A rank on each core in each layout, against one rank on one core."""
+    common = ["model.dropout=0", "schedule.steps=3", f"schedule.global_batch={SCALING_ROWS}"]
+    one_core: list[str | Path] = ["taskset", "-c", str(min(os.sched_getaffinity(0))), args.binary]
+    timings = [time_llmtrain("1 rank, 1 core", one_core, "pretrain", shape, common)]
+    for layout in SCALING_LAYOUTS:
+        key = layout.format(ranks=CORES)
+        name = f"data={CORES}" if key == "tensor=1" else key
+        words = [*launcher("ranks")[1], args.binary]
+        timings.append(time_llmtrain(name, words, "pretrain", shape, [*common, f"parallel.{key}"]))
+    alone = timings[0].tokens_per_second
+    rows = [
+        [
+            t.program,
+            f"{t.tokens_per_second:,.0f}",
+            f"{t.tokens_per_second / alone:.2f}x",
+            f"{t.memory_gib:.2f}",
+        ]
+        for t in timings
+    ]
+    return table(f"scaling, {shape}", ["Layout", "Tokens/s", "Speed", "GiB"], rows)
 
 
 def priors_case(args: argparse.Namespace, shape: str) -> str:
@@ -249,6 +293,8 @@ def main() -> None:
             print(tokenizing_case(args, shape), flush=True)
         elif case == "priors":
             print(priors_case(args, shape), flush=True)
+        elif case == "scaling":
+            print(scaling_case(args, shape), flush=True)
         else:
             print(training_case(args, case, shape), flush=True)
 

@@ -39,6 +39,7 @@ Grid::Grid(Layout chosen, const Communicator& ranks, const device::Device& devic
     : layout(std::move(chosen)), place(layout.place_of(ranks.rank())) {
   const auto open = [&](const std::string& axis, int size, const Key& key, Stream stream) {
     if (size == 1) return Channel(device, stream, {}, nullptr, no_traffic_);
+    ++groups;
     const Communicator group = group_of(layout, ranks, key);
     return Channel(device, stream, group,
                    nccl_deadline_seconds

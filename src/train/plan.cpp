@@ -19,8 +19,10 @@ using parallel::Layout;
 
 /// The buffers of oneDNN, MPI and HDF5, and rows on their way to or from a file.
 constexpr Index host_buffers = Index{96} << 20;
-/// An allowance for the CUDA context, its libraries and NCCL, on the GPU and again on the host.
+/// Allowances for the CUDA context and its libraries, on the GPU and again on the host, and for the
+/// buffers of each NCCL communicator.
 constexpr Index gpu_overhead = Index{3} << 29;
+constexpr Index nccl_buffers = Index{1} << 29;
 
 /// A plan, as positions in the lists of what is allowed.
 struct Choice {
@@ -102,7 +104,8 @@ class Planner {
 
   [[noreturn]] void refuse_job(const std::vector<Layout>& layouts) const {
     const int ranks = machine_.world.size();
-    const Plan leanest = leanest_of(layouts);
+    Plan leanest = leanest_of(layouts);
+    for (const int stage : telling_stages(leanest.layout)) count(leanest, stage);
     const auto need = [](const device::BytesByUse& bytes, Index limit, const char* where) {
       return total_bytes(bytes) <= limit
                  ? ""
@@ -188,7 +191,8 @@ class Planner {
     const auto engine = Engine::counted(job_, machine_, plan, stage * ranks / plan.layout.pipeline);
     device::BytesByUse on_device = engine->device->bytes_by_use();
     device::BytesByUse on_host;
-    on_device["libraries"] = machine_.gpu ? gpu_overhead : machine_.program_bytes + host_buffers;
+    on_device["libraries"] = machine_.gpu ? gpu_overhead + engine->grid->groups * nccl_buffers
+                                          : machine_.program_bytes + host_buffers;
     for (const auto& [use, bytes] : engine->device->bytes_by_use(Memory::pinned))
       (machine_.gpu ? on_host : on_device)[use] += bytes;
     if (machine_.gpu)
@@ -219,15 +223,13 @@ class Planner {
     });
   }
 
-  /// Only roughly, since most plans are not counted.
+  /// Only roughly, since no plan is counted.
   [[nodiscard]] Plan leanest_of(const std::vector<Layout>& layouts) const {
     const auto least = std::ranges::min_element(layouts, {}, [&](const Layout& layout) {
       return std::pair{costs_.least_bytes(plan_of(job_, machine_, use_, layout, {})),
                        -layout.tensor};
     });
-    Plan plan = describe({*least}, choices_among({*least}, true).back());
-    for (const int stage : telling_stages(plan.layout)) count(plan, stage);
-    return plan;
+    return describe({*least}, choices_among({*least}, true).back());
   }
 
   [[nodiscard]] std::string what_would_fit(const Plan& leanest) const {
@@ -248,7 +250,7 @@ class Planner {
       if (fits(halved)) remedies.emplace_back("with optimizer.moments = 'bf16'");
     }
     for (int more = 2 * ranks; more <= 4096; more *= 2) {
-      if (!fits(leanest_of(layouts_on(more).all()))) continue;
+      if (Plan plan = leanest_of(layouts_on(more).all()); !try_to_fit(plan)) continue;
       remedies.push_back(fmt::format("on {} ranks with that much each", more));
       break;
     }

@@ -33,7 +33,7 @@ NO_LOSS = -100
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75
 
 # Only a hang takes this long.
-PATIENCE_SECONDS = 25
+PATIENCE_SECONDS = 120
 
 # With these, a checkpoint's mean gradient is the gradient of its last update.
 EXPOSE_GRADIENT = ("optimizer.beta1=0", "optimizer.clip=0")

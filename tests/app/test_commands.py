@@ -11,6 +11,7 @@ from harness import (
     REFUSED,
     ROOT,
     STOPPED,
+    TOKENIZERS,
     assert_one_message,
     assert_same_run,
     describe_model,
@@ -93,7 +94,7 @@ def test_check_refuses_what_cannot_fit_and_says_what_would(job):
     job.set({"run.device": "auto", "data.seq_len": 1024, "schedule.global_batch": 256})
     job.refused("--host-gib", 16, command="check", naming=["needs", "16.00 GiB"])
     cluster = ["--gpu-gib", 80, "--ranks", 8]
-    assert "device: cuda (80 GiB); precision: bf16" in job.call("check", *cluster).stdout
+    assert "device: cuda (H100, 80 GiB); precision: bf16" in job.call("check", *cluster).stdout
     job.refused(*cluster, "--host-gib", 1, command="check", naming=["host memory"])
 
 
@@ -119,10 +120,16 @@ def test_the_effective_deck_reproduces_the_run(each_job, source):
 @pytest.mark.parametrize("deck", sorted(ROOT.glob("inputs/*.in")), ids=lambda deck: deck.name)
 def test_the_project_s_decks_are_valid(job, deck):
     # Their models and texts are not here; a deck's keys are checked all the same.
-    model = describe_model(job.folder / "model", max_position_embeddings=2**17)
-    stand_ins = [f"model.path={model}", "model.init=random"]
-    stand_ins += ["data.files=train.jsonl", "data.valid_files="]
-    job.call("check", *stand_ins, "--gpu-gib", 80, deck=deck)
+    text = deck.read_text()
+    if "family" in text:
+        stand_ins = [f"model.tokenizer={TOKENIZERS / 'byte-level'}"]
+    else:
+        model = describe_model(
+            job.folder / "model", tokenizer="byte-level", max_position_embeddings=2**17
+        )
+        stand_ins = [f"model.path={model}", "model.init=random"]
+    stand_ins += ["data.files=train.jsonl,valid.jsonl", "data.valid_files="]
+    job.call("check", *stand_ins, "--gpu-gib", 80, "--ranks", 8, deck=deck)
 
 
 def test_prepare_makes_the_datasets_that_the_job_uses(job):

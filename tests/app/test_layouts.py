@@ -121,7 +121,9 @@ def test_a_layout_gives_the_result_of_one_rank(alone, recipe, family, ranks, lay
     if recipe == "pretrain":
         assert_agree(read_tensors(run.export), read_tensors(expected.export))
     else:
-        assert_identical(read_arrays(run.path / "prior.h5"), read_arrays(expected.path / "prior.h5"))
+        assert_identical(
+            read_arrays(run.path / "prior.h5"), read_arrays(expected.path / "prior.h5")
+        )
         masks, wanted = (read_tensors(each.export) for each in (run, expected))
         assert np.mean([np.mean(masks[name] == wanted[name]) for name in wanted]) > 0.999
 
@@ -180,9 +182,13 @@ def test_a_checkpoint_restarts_in_any_layout(alone, recipe):
 
     # A deck that names a layout still scores and exports on one rank.
     exported = read_tensors(run.export)
-    assert_identical(read_tensors(job.call("export", "parallel.tensor=4", into="moved").export), exported)
+    assert_identical(
+        read_tensors(job.call("export", "parallel.tensor=4", into="moved").export), exported
+    )
     for ranks in (1, 4):
-        loss = job.call("eval", *keys("tensor=2 context=2"), ranks=ranks, into="moved").figures()["loss"]
+        loss = job.call("eval", *keys("tensor=2 context=2"), ranks=ranks, into="moved").figures()[
+            "loss"
+        ]
         assert loss == pytest.approx(expected.log()["valid/loss"][-1], rel=1e-5)
 
 

@@ -4,17 +4,26 @@ import re
 
 import numpy as np
 import pytest
-from harness import MODELS, STOPPED, assert_identical, random_ids, read_attributes, write_ids
+from harness import (
+    MODELS,
+    STOPPED,
+    assert_identical,
+    random_ids,
+    read_attributes,
+    read_tensors,
+    write_ids,
+)
 
 from reference import Model
 
 SERIES = {
-    "train": {"step", "loss", "lr", "grad_norm", "tokens", "tokens_per_second"},
+    "train": {"step", "loss", "lr", "grad_norm", "tokens"}
+    | {"tokens_per_second", "samples_per_second"},
     "valid": {"step", "loss", "perplexity"},
 }
 OWN_SERIES = {
     "maskllm": {"scale", "temperature", "regulariser", "max_probability", "mask_change"},
-    "pretrain": set(),
+    "pretrain": {"tflops", "mfu"},
 }
 
 
@@ -23,6 +32,13 @@ def test_the_log_holds_every_update_once(each_job, recipe):
     each_job.train("run.stop_at=2", ranks=2, status=STOPPED)
     run = each_job.train()
     log = run.log()
+    for name in (
+        "bytes_sent_data",
+        "bytes_sent_state",
+        "seconds_waited_data",
+        "seconds_waited_state",
+    ):
+        assert np.isnan(log.pop(f"train/{name}")).tolist() == [False] * 2 + [True] * 4
     assert set(log) == {f"{group}/{name}" for group in SERIES for name in SERIES[group]} | {
         f"train/{name}" for name in OWN_SERIES[recipe]
     }
@@ -38,6 +54,17 @@ def test_the_log_holds_every_update_once(each_job, recipe):
     )
 
 
+def test_pretraining_logs_both_of_its_usual_rates(job):
+    job.set({"run.recipe": "pretrain", "model.path": MODELS / "gpt2"})
+    run = job.train(ranks=2)
+    log, tensors = run.log(), read_tensors(MODELS / "gpt2")
+    parameters = sum(tensor.size for tensor in tensors.values())
+    assert f"{parameters:,} parameters" in run.stdout
+    speed = log["train/tokens_per_second"] / 2
+    assert log["train/tflops"] == pytest.approx(6 * parameters * speed / 1e12)
+    assert np.ptp(log["train/mfu"] / speed) < 1e-9 * log["train/mfu"][0] / speed[0]
+
+
 def test_a_lost_log_comes_back_with_the_next_launch(job):
     (job.train("run.stop_at=3", status=STOPPED).path / "log.h5").write_text("not HDF5")
     assert_identical(job.train().history(), job.train(into="whole").history())
@@ -47,7 +74,8 @@ def test_one_rank_prints_the_layout_each_update_and_the_export(job):
     run = job.train(ranks=2)
     lines = run.stdout.splitlines()
     assert re.match(r"device: cpu .*; precision: fp32; ranks: 2; layout: data 2", lines[0])
-    figures = r"loss=(\S+) lr=(\S+) grad_norm=(\S+) tokens/s=\d+ peak=\d+% memory=\S+GiB left=\S+"
+    figures = r"loss=(\S+) lr=(\S+) grad_norm=(\S+) tokens/s=\d+ peak=\d+% waiting=\d+%"
+    figures += r" memory=\S+GiB left=\S+"
     printed = np.array(re.findall(rf"^step (\d+) {figures}$", run.stdout, re.MULTILINE), float)
     logged = [run.log()[f"train/{name}"] for name in ("step", "loss", "lr", "grad_norm")]
     np.testing.assert_allclose(printed.T, logged, rtol=1e-3)

@@ -116,7 +116,8 @@ def test_the_teacher_of_a_lone_rank_is_its_frozen_weights(large_job):
 
 def test_the_plan_gives_up_speed_only_as_memory_shrinks(large_job):
     def choices(gib):
-        text = large_job.call("check", "--ranks", 64, "--gpu-gib", gib).stdout
+        layout = ["parallel.tensor=1", "parallel.shard=optimizer"]
+        text = large_job.call("check", *layout, "--ranks", 64, "--gpu-gib", gib).stdout
         return re.search(
             r"micro-batch: (\d+) x 4096; recompute: (\w+); offload: (\w+)", text
         ).groups()
@@ -124,6 +125,57 @@ def test_the_plan_gives_up_speed_only_as_memory_shrinks(large_job):
     assert choices(80) == ("2", "none", "none")
     assert choices(60) == ("1", "none", "none")
     assert choices(45)[1:] != ("none", "none")
+
+
+def planned_uses(text):
+    uses = re.search(r"^memory per rank: .*\((.*)\)", text, re.MULTILINE)[1]
+    return {
+        use: float(size) * UNITS[unit]
+        for use, size, unit in re.findall(r"(\w[\w ]*) ([\d.]+) ([MG]iB)", uses)
+    }
+
+
+@pytest.mark.parametrize("recipe", ["maskllm", "pretrain"])
+def test_full_sharding_leaves_each_of_four_ranks_a_quarter_of_the_state(large_job, recipe):
+    large_job.set({"run.recipe": recipe, "maskllm.distillation": None})
+
+    def state(*words):
+        uses = planned_uses(large_job.call("check", "--gpu-gib", 1000, *words).stdout)
+        kinds = ["weights", "frozen weights", "gradients", "trained state", "moments", "gathered"]
+        return sum(uses.get(use, 0) for use in kinds)
+
+    quarter = state("--ranks", 4, "parallel.tensor=1", "parallel.shard=full")
+    assert 1 <= quarter / (state() / 4) < 1.15
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "batch", "chosen"),
+    [
+        ("llama-2-7b", 8, 256, "layout: data 8,"),
+        ("llama-2-7b", 64, 16, "x (tensor|pipeline)"),
+        ("llama-2-70b", 8, 256, "offload: (state|all)"),
+        ("llama-2-70b", 1024, 1024, "offload: none"),
+        ("mixtral-8x7b", 64, 256, "x (expert|pipeline)"),
+    ],
+)
+def test_the_planner_picks_a_layout_that_fits(large_job, shape, ranks, batch, chosen):
+    large_job.set(
+        {"model.path": ROOT / f"inputs/shapes/{shape}.json", "schedule.global_batch": batch}
+    )
+    text = large_job.call("check", "--gpu-gib", 80, "--ranks", ranks).stdout
+    assert re.search(chosen, text)
+    assert planned_bytes(text) <= 80 * 2**30
+    assert "predicted update, not measured" in text
+
+
+def test_attention_memory_grows_linearly_with_the_row(large_job):
+    def bytes_for(length):
+        words = ["run.device=cpu", "schedule.micro_batch=1", "--host-gib", 1000]
+        uses = planned_uses(large_job.call("check", *words, f"data.seq_len={length}").stdout)
+        return uses["activations"] + uses["workspace"]
+
+    short, medium, long = map(bytes_for, (2048, 4096, 8192))
+    assert long - medium == pytest.approx(2 * (medium - short), rel=0.01)
 
 
 def test_a_refusal_names_what_would_fit(large_job):
@@ -134,7 +186,16 @@ def test_a_refusal_names_what_would_fit(large_job):
     refuse(
         "--gpu-gib", 80, "memory.offload=none", naming=["GPU memory", "memory.offload = 'state'"]
     )
-    refuse("--gpu-gib", 24, naming=["24.00 GiB", "no number of ranks"])
+    refuse("--gpu-gib", 2, naming=["2.00 GiB", "no number of ranks"])
+    refuse(
+        "--gpu-gib",
+        24,
+        "--ranks",
+        8,
+        "parallel.shard=none",
+        "parallel.tensor=1",
+        naming=["in the layout"],
+    )
     message = refuse("--gpu-gib", 48, "--host-gib", 8, naming=["ranks with that much"]).stderr
     ranks = re.search(r"on (\d+) ranks with that much", message)[1]
     large_job.call("check", "--gpu-gib", 48, "--host-gib", 8, "--ranks", ranks)

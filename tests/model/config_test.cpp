@@ -141,6 +141,10 @@ TEST(Config, RefusesByNameWhatItCannotHonour) {
   }
 }
 
+TEST(Flops, GiveThePublishedCountBehindMfu) {
+  EXPECT_EQ(conventional_flops_per_token(parse(R"("model_type": "gpt2")"), 1024), 855'166'464);
+}
+
 TEST(Flops, CountOnlyTheProductsThatTrainingNeeds) {
   const Config gpt2 = parse(R"("model_type": "gpt2")");
   constexpr double blocks = 12.0 * 12 * 768 * 768;

@@ -33,6 +33,7 @@ def test_every_rank_gets_the_arguments_and_the_warning(tmp_path):
     for file in (script, binary):
         file.parent.mkdir(parents=True)
     shutil.copy(ROOT / "jobs/maskllm.sbatch", script)
+    shutil.copy(ROOT / "jobs/launch.sh", script.parent)
     binary.write_text(RANK)
     binary.chmod(0o755)
 

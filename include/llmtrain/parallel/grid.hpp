@@ -38,6 +38,7 @@ class Grid {
 
   Layout layout;
   Place place;
+  int groups = 0;  ///< of several ranks
   Channel world, tensor, context, expert, pipeline;
 
  private:
