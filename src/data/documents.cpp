@@ -232,24 +232,18 @@ class PieceEncoder::State {
     if (record.is_pair(fields, encoding_.vocabulary)) {
       const std::string_view prompt = record.text(fields.prompt);
       const std::string text = std::string(prompt).append(record.text(fields.completion));
-      encode_spans(record, text, {{std::ssize(prompt), std::ssize(text)}});
+      const Range completion{std::ssize(prompt), std::ssize(text)};
+      encoder_->encode(text, std::span(&completion, completion.empty() ? 0 : 1), own_ids_,
+                       own_loss_);
     } else if (const std::string_view text = record.text(fields.text); record.has(spans_field)) {
       const std::vector<Range> spans = record.spans(text);
-      encode_spans(record, text, spans);
+      encoder_->encode(text, spans, own_ids_, own_loss_);
       trains_end = !spans.empty() && spans.back().end == std::ssize(text);
     } else {
       encoder_->encode(text, own_ids_);
       return add_own_ids(record, /*is_masked=*/false, trains_end);
     }
     add_own_ids(record, /*is_masked=*/true, trains_end);
-  }
-
-  void encode_spans(const Record& record, std::string_view text, std::vector<Range> spans) {
-    std::erase_if(spans, [](Range span) { return span.empty(); });
-    if (encoder_->encode(text, spans, own_ids_, own_loss_)) return;
-    record.refuse(
-        "the trained text starts or ends between characters that the tokenizer joins, such as a "
-        "letter and its accent; move that border");
   }
 
   /// Frames a record's ids with the start and end tokens that they lack.

@@ -36,7 +36,7 @@ class Pool {
 }  // namespace
 
 // Always taking the longest that fits is first-fit decreasing, which is tight but puts like with
-// like. Mixed rows are usually tighter still, since more lengths are left to close a row with.
+// like. Mixed rows are preferred where they cost nothing.
 Packing::Packing(std::span<const Range> examples, Index seq_len)
     : Packing(examples, seq_len, /*mixes=*/true) {
   Packing sorted(examples, seq_len, /*mixes=*/false);

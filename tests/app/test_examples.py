@@ -20,6 +20,7 @@ from harness import (
     read_arrays,
     write_records,
 )
+
 from reference import Model
 
 START, END = 1, 2  # of the sentencepiece tokenizer

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from harness import Job, read_arrays, write_records
 from huggingface_hub import hf_hub_download
-from test_tokenizer import CONFIG, FIXTURES, VARIANTS, reference
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 import render_chat
+from test_tokenizer import CONFIG, FIXTURES, VARIANTS, reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(os.environ.get("LLMTRAIN_TEST_DATA", "/nonexistent"))
@@ -70,7 +70,8 @@ def as_chat(record):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(MODEL)
+    # AutoTokenizer would put GPT-2's pre-tokenizer in place of the one in tokenizer.json.
+    return PreTrainedTokenizerFast.from_pretrained(MODEL)
 
 
 def expected_texts(tokenizer, template, record):
@@ -126,7 +127,11 @@ def test_text_and_ids_equal_apply_chat_template(
         assert mask == overlaps(encoded["offset_mapping"], spans)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+# These fuse or drop characters, and a border among those belongs to neither side.
+INEXACT = {"lowercase", "unknown_fused", "unknown_dropped"}
+
+
+@pytest.mark.parametrize("name", sorted(VARIANTS.keys() - INEXACT))
 def test_a_token_trains_if_it_overlaps_a_span(tmp_path, name):
     tokenizer = reference(tmp_path, FIXTURES["variant_json"](VARIANTS[name]))
     tokenizer.post_processor = None  # which may trim spaces from the offsets

@@ -69,9 +69,9 @@ class Encoder {
   void encode(std::string_view text, std::vector<Token>& ids, bool continues = false);
 
   /// The same, and appends to `overlaps` whether each token overlaps one of the `spans` of bytes,
-  /// which ascend and are disjoint. False if a span's border has no place in the normalised text.
-  [[nodiscard]] bool encode(std::string_view text, std::span<const Range> spans,
-                            std::vector<Token>& ids, std::vector<std::uint8_t>& overlaps);
+  /// which ascend and are disjoint.
+  void encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
+              std::vector<std::uint8_t>& overlaps);
 
  private:
   class State;

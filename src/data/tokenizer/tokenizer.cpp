@@ -35,6 +35,8 @@ std::uint8_t overlap(std::span<const Range> spans, Range bytes) {
   return span != spans.end() && span->begin < bytes.end ? 1 : 0;
 }
 
+Origin origin_of(Range segment) { return segment.begin == 0 ? Origin::document : Origin::inside; }
+
 Range range_of(std::size_t begin, std::size_t end) {
   return {narrow<Index>(begin), narrow<Index>(end)};
 }
@@ -51,53 +53,65 @@ class Encoder::State {
     });
   }
 
-  bool encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
+  void encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
               std::vector<std::uint8_t>& overlaps) {
-    bool is_exact = true;
     pipeline_->raw_tokens.split(
         text, ids,
         [&](std::size_t begin, std::size_t end) {
-          is_exact &= mark_segment(text, range_of(begin, end), spans, ids, overlaps);
+          mark_segment(text, range_of(begin, end), spans, ids, overlaps);
         },
         [&](std::size_t begin, std::size_t end) {
           overlaps.push_back(overlap(spans, range_of(begin, end)));
         });
-    return is_exact;
   }
 
  private:
   /// Normalising and marking change lengths, so tokens and spans are compared in the text that
-  /// results. A border's place there follows from the widths of the stretches before it.
-  bool mark_segment(std::string_view text, Range segment, std::span<const Range> spans,
+  /// results.
+  void mark_segment(std::string_view text, Range segment, std::span<const Range> spans,
                     std::vector<Token>& ids, std::vector<std::uint8_t>& overlaps) {
-    const Origin origin = segment.begin == 0 ? Origin::document : Origin::inside;
-    const std::vector<Index> widths = measure(text, segment, origin, ids);
-    std::vector<Range> moved;
-    std::vector<Token> unused;
-    Index total = 0;
-    for (Index at = segment.begin; at < segment.end;) {
-      const auto span = span_after(spans, at);
-      const bool is_inside = span != spans.end() && span->begin <= at;
-      Range stretch{at, segment.end};
-      if (span != spans.end())
-        stretch.end = std::min(stretch.end, is_inside ? span->end : span->begin);
-      if (stretch == segment) {
-        overlaps.insert(overlaps.end(), widths.size(), is_inside ? 1 : 0);
-        return true;
-      }
-      const auto own = measure(text, stretch, at == segment.begin ? origin : Origin::cut, unused);
-      const Index width = std::reduce(own.begin(), own.end());
-      if (is_inside) moved.push_back({total, total + width});
-      total += width;
-      at = stretch.end;
+    const std::vector<Index> widths = measure(text, segment, origin_of(segment), ids);
+    const Index total = std::reduce(widths.begin(), widths.end());
+    std::vector<Index> borders;
+    for (auto span = span_after(spans, segment.begin);
+         span != spans.end() && span->begin < segment.end; ++span) {
+      const Range own = span->intersect(segment);
+      borders.insert(borders.end(), {own.begin, own.end});
     }
+    borders.push_back(segment.end);
+    const std::vector<Index> places = place_borders(text, segment, borders, total);
+    std::vector<Range> moved;
+    for (std::size_t i = 1; i < places.size(); i += 2) moved.push_back({places[i - 1], places[i]});
     Index at = 0;
     for (const Index width : widths) {
       const Index begin = std::min(at, total - 1);  // an unknown token has no width
       overlaps.push_back(overlap(moved, {begin, begin + std::max<Index>(width, 1)}));
       at += width;
     }
-    return at == total;
+  }
+
+  /// The width of the segment up to each border, of which the last is its end. That is the sum of
+  /// the stretches before it, unless a step of the pipeline looks across a border.
+  std::vector<Index> place_borders(std::string_view text, Range segment,
+                                   const std::vector<Index>& borders, Index total) {
+    const auto width = [&](Range bytes) -> Index {
+      if (bytes.empty()) return 0;
+      if (bytes == segment) return total;
+      std::vector<Token> ids;
+      const Origin origin = bytes.begin == segment.begin ? origin_of(segment) : Origin::cut;
+      const std::vector<Index> widths = measure(text, bytes, origin, ids);
+      return std::reduce(widths.begin(), widths.end());
+    };
+    std::vector<Index> places;
+    Index sum = 0;
+    Index previous = segment.begin;
+    for (const Index border : borders)
+      places.push_back(sum += width({std::exchange(previous, border), border}));
+    if (sum == total) return places;
+    sum = 0;
+    for (std::size_t i = 0; i < borders.size(); ++i)
+      places[i] = sum = std::clamp(width({segment.begin, borders[i]}), sum, total);
+    return places;
   }
 
   /// Encodes some bytes, and returns the width of each of their tokens.
@@ -169,9 +183,9 @@ void Encoder::encode(std::string_view text, std::vector<Token>& ids, bool contin
   state_->encode(text, continues ? Origin::cut : Origin::document, ids);
 }
 
-bool Encoder::encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
+void Encoder::encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
                      std::vector<std::uint8_t>& overlaps) {
-  return state_->encode(text, spans, ids, overlaps);
+  state_->encode(text, spans, ids, overlaps);
 }
 
 }  // namespace llmtrain::data
