@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 
 #include "llmtrain/core/random.hpp"
 
@@ -20,12 +19,17 @@ class Pool {
 
   [[nodiscard]] bool empty() const { return by_inputs_.empty(); }
 
-  std::optional<Range> take_longest(Index most_inputs) {
-    auto equals = by_inputs_.upper_bound(most_inputs);
-    if (equals == by_inputs_.begin()) return std::nullopt;
-    const Range example = (--equals)->second.back();
-    equals->second.pop_back();
-    if (equals->second.empty()) by_inputs_.erase(equals);
+  /// The inputs of the longest example that has at most so many; 0 if there is none.
+  [[nodiscard]] Index longest(Index most_inputs) const {
+    const auto longer = by_inputs_.upper_bound(most_inputs);
+    return longer == by_inputs_.begin() ? 0 : std::prev(longer)->first;
+  }
+
+  Range take(Index inputs) {
+    std::vector<Range>& equals = by_inputs_.at(inputs);
+    const Range example = equals.back();
+    equals.pop_back();
+    if (equals.empty()) by_inputs_.erase(inputs);
     return example;
   }
 
@@ -33,18 +37,32 @@ class Pool {
   std::map<Index, std::vector<Range>> by_inputs_;
 };
 
+/// The length to add to a row that is begun: one that fills it, or else a random one that leaves
+/// room for an exact fit or for two more, or else the best fit.
+template <class Draw>
+Index next_mixed(const Pool& pool, Index room, const Draw& random_inputs) {
+  constexpr int tries = 8;
+  const Index best = pool.longest(room);
+  for (int i = 0; i < tries && best > 0 && best < room; ++i) {
+    const Index inputs = pool.longest(random_inputs());
+    const Index rest = room - inputs;
+    if (inputs == 0 || rest <= 0) continue;
+    if (pool.longest(rest) == rest || random_inputs() + random_inputs() <= rest) return inputs;
+  }
+  return best;
+}
+
 }  // namespace
 
 // Always taking the longest that fits is first-fit decreasing, which is tight but puts like with
-// like. Mixed rows are preferred where they cost nothing.
+// like. Mixed rows are usually tighter still, but not always.
 Packing::Packing(std::span<const Range> examples, Index seq_len)
     : Packing(examples, seq_len, /*mixes=*/true) {
   Packing sorted(examples, seq_len, /*mixes=*/false);
   if (sorted.rows() < rows()) *this = std::move(sorted);
 }
 
-// A row opens with the longest example left. While there is room for two, it then takes one as
-// long as some random example, and it closes with the best fits.
+// Each row opens with the longest example left, which is the hardest to place.
 Packing::Packing(std::span<const Range> examples, Index seq_len, bool mixes) {
   const RandomStream random{.purpose = Purpose::sample_order};
   std::uint32_t draws = 0;
@@ -55,13 +73,10 @@ Packing::Packing(std::span<const Range> examples, Index seq_len, bool mixes) {
   };
   for (Pool pool(examples); !pool.empty(); starts_.push_back(std::ssize(examples_))) {
     Index room = seq_len;
-    for (auto next = pool.take_longest(room); next;) {
-      examples_.push_back(*next);
-      room -= inputs_of(*next);
-      next.reset();
-      const Index wish = random_inputs();
-      if (mixes && wish + random_inputs() <= room) next = pool.take_longest(wish);
-      if (!next) next = pool.take_longest(room);
+    for (Index inputs = pool.longest(room); inputs > 0;) {
+      examples_.push_back(pool.take(inputs));
+      room -= inputs;
+      inputs = mixes ? next_mixed(pool, room, random_inputs) : pool.longest(room);
     }
     if (room == seq_len) fail("an example does not fit in a row of {} tokens", seq_len);
   }
