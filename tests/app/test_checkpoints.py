@@ -76,7 +76,7 @@ def test_a_run_killed_during_its_export_only_exports(each_job):
     whole = each_job.train(into="whole")
     shutil.copytree(whole.path, each_job.folder / "killed")
     partial = (each_job.folder / "killed/export").rename(each_job.folder / "killed/export.partial")
-    os.truncate(partial / "model.safetensors", 100)
+    os.truncate(next(partial.glob("*model.safetensors")), 100)
     run = each_job.train(into="killed")
     assert not run.printed_steps()
     assert not partial.exists()

@@ -183,7 +183,7 @@ def test_only_what_is_chosen_is_trained_counted_and_saved(tmp_path):
 @pytest.mark.parametrize("spare_rows", [0, 9])
 def test_new_tokens_start_at_the_mean_and_are_read_learnt_and_exported(job, spare_rows):
     sizes = {"tokenizer": "byte-level", "tie_word_embeddings": False}
-    described = describe_model(job.folder / "described", **sizes, vocab_size=431 + spare_rows)
+    described = describe_model(job.folder / "described", **sizes, vocab_size=420 + spare_rows)
     base = job.train(
         f"model.path={described}", "model.init=random", "schedule.steps=0", into="base"
     )
@@ -194,8 +194,9 @@ def test_new_tokens_start_at_the_mean_and_are_read_learnt_and_exported(job, spar
 
     added = json.loads((run.export / "tokenizer.json").read_text())["added_tokens"][-2:]
     assert [token["content"] for token in added] == ["<call>", "</call>"]
-    first = added[0]["id"]
-    assert read_config(run.model)["vocab_size"] == max(first + 2, 431 + spare_rows)
+    first = 420
+    assert [token["id"] for token in added] == [first, first + 1]
+    assert read_config(run.model)["vocab_size"] == first + max(2, spare_rows)
     assert int(re.search(r"over (\d+) training tokens", run.stdout)[1]) in (81, 82)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         old, begun, ended = (read_tensors(each.model)[name] for each in (base, start, run))

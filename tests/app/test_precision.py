@@ -35,12 +35,12 @@ def learnable_ids(count):
 
 @pytest.fixture(scope="module")
 def curves(tmp_path_factory):
-    """Each recipe's job and its fp32 run. The mask and the adapters start from the last result."""
+    """Each recipe's job and its fp32 run. The mask is learnt on the trained model."""
     folder = tmp_path_factory.mktemp("curves")
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     model = {"model.path": describe_model(folder / "model", **sizes), "model.init": "random"}
     found = {}
-    for recipe in ["pretrain", "maskllm", "lora"]:
+    for recipe in ["lora", "pretrain", "maskllm"]:
         (folder / recipe).mkdir()
         job = tiny_job(folder / recipe, recipe)
         write_ids(job.folder / "train.jsonl", learnable_ids(110_000))
@@ -48,8 +48,10 @@ def curves(tmp_path_factory):
         job.set({"schedule.warmup_steps": 20, "run.log_every": 50})
         # A soft mask has far to go, and rounding cannot make it jump.
         job.set_for("maskllm", {"maskllm.noise": 1, "maskllm.graded": False})
+        job.set_for("lora", {"lora.rank": 16, "lora.targets": ["all-linear", "lm_head"]})
         found[recipe] = job, job.train()
-        model = {"model.path": found[recipe][1].export}
+        if recipe == "pretrain":
+            model = {"model.path": found[recipe][1].export}
     return found
 
 
@@ -89,7 +91,7 @@ def test_small_updates_add_up_in_bf16(each_job):
 
     def movement(run):
         ends = run.arrays("value")
-        names = [name for name in ends if name.endswith(("gain", "gates"))]
+        names = [name for name in ends if name.endswith(("gain", "gates", ".down"))]
         return np.array([np.linalg.norm(ends[name] - start[name]) for name in names])
 
     exact = movement(each_job.train(into="fp32"))

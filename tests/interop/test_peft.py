@@ -97,7 +97,7 @@ def test_peft_loads_the_export_and_has_our_loss_and_gradients(tmp_path, family, 
         ("gpt_bigcode", {"target_modules": "all-linear", "trainable_token_indices": [9, 4]}),
         ("gpt_neox", {"bias": "lora_only", "trainable_token_indices": [9, 4]}),
         ("qwen3", {"layers_to_transform": [1], "modules_to_save": ["norm"]}),
-        ("mixtral", {"init_lora_weights": "gaussian"}),
+        ("mixtral", {"target_modules": ["q_proj", "o_proj"], "init_lora_weights": "gaussian"}),
     ],
 )
 def test_a_run_continues_from_pefts_adapter(tmp_path, family, settings):
@@ -116,7 +116,7 @@ def test_a_run_continues_from_pefts_adapter(tmp_path, family, settings):
 
 @pytest.mark.parametrize("is_tied", [True, False])
 def test_new_tokens_reach_peft_and_the_merged_model_alike(tmp_path, is_tied):
-    sizes = {"tokenizer": "byte-level", "tie_word_embeddings": is_tied, "dtype": "float32"}
+    sizes = {"tokenizer": "byte-level", "tie_word_embeddings": is_tied, "vocab_size": 420}
     job = one_row_job(tmp_path, describe_model(tmp_path / "described", **sizes))
     base = job.train("model.init=random", "schedule.steps=0", into="base").model
     first = len(AutoTokenizer.from_pretrained(base))

@@ -3,6 +3,16 @@
 #include <map>
 
 namespace llmtrain::recipes::lora {
+namespace {
+
+/// PEFT converts the files' older names of experts, but not of a router that is trained in full.
+std::string name_of(const model::Parameter& parameter, const model::Piece& piece) {
+  if (parameter.role == model::Role::router)
+    return fmt::format("model.layers.{}.mlp.gate", parameter.layer.value());
+  return piece.name.substr(0, piece.name.rfind('.'));
+}
+
+}  // namespace
 
 std::vector<Module> modules_of(const model::Source& base) {
   const model::Parameters& parameters = base.parameters();
@@ -16,7 +26,7 @@ std::vector<Module> modules_of(const model::Source& base) {
         modules[modules.size() - pieces.size() + i].bias = {id, pieces[i]};
         continue;
       }
-      modules.push_back({.name = pieces[i].name.substr(0, pieces[i].name.rfind('.')),
+      modules.push_back({.name = name_of(parameter, pieces[i]),
                          .role = parameter.role,
                          .place = parameter.place,
                          .is_expert = parameter.expert.has_value(),

@@ -23,6 +23,18 @@ void check_form(const io::StoredTensor& tensor, const std::vector<Index>& shape)
            tensor.type_name);
 }
 
+bool are_equal(const io::SafetensorsReader& file, const std::string& a, const std::string& b) {
+  const auto values_of = [&](const std::string& name) {
+    std::vector<float> values;
+    const auto entry = file.tensors().find(name);
+    if (entry == file.tensors().end() || !entry->second.type) return values;
+    values.resize(entry->second.bytes.size() / size_of(*entry->second.type));
+    file.read(entry->second, 0, values);
+    return values;
+  };
+  return values_of(a) == values_of(b);
+}
+
 }  // namespace
 
 PeftImport::PeftImport(const Selection& selection, const model::Source& base)
@@ -76,6 +88,12 @@ void PeftImport::check_rest(const parallel::Communicator& ranks) const {
         used.insert(entry->first);
       }
     }
+    const std::string of_head = tensor_name(selection_.modules.back().name, token_rows_suffix);
+    const std::string of_embedding =
+        tensor_name(selection_.modules.front().name, token_rows_suffix);
+    if (base_.config().tied_head && used.contains(of_embedding) &&
+        are_equal(file_, of_head, of_embedding))
+      used.insert(of_head);
     for (const auto& [name, tensor] : file_.tensors()) {
       if (used.contains(name) || name.find(".original_module.") != std::string::npos) continue;
       refuse(
