@@ -12,12 +12,17 @@ foreach(layer core deck device kernels parallel io data model train)
   add_executable(${layer}_tests ${sources})
   target_link_libraries(${layer}_tests PRIVATE llmtrain_${layer} llmtrain_test_support)
   add_test(NAME ${layer} COMMAND ${layer}_tests)
-  if(layer MATCHES "^(parallel|io|data)$")
+  if(layer MATCHES "^(parallel|io|data|train)$")
     add_test(NAME ${layer}_on_3_ranks
              COMMAND ${MPIEXEC_EXECUTABLE} -n 3 --oversubscribe --allow-run-as-root --bind-to none
                      $<TARGET_FILE:${layer}_tests> --gtest_filter=*OnRanks*)
   endif()
 endforeach()
+
+# Stands in for the driver's libnvidia-ml.so.1.
+add_library(mock_nvml MODULE support/mock_nvml.cpp)
+add_dependencies(train_tests mock_nvml)
+target_compile_definitions(train_tests PRIVATE LLMTRAIN_MOCK_NVML="$<TARGET_FILE:mock_nvml>")
 
 # As on a processor without bf16 instructions.
 add_test(NAME kernels_without_avx512 COMMAND kernels_tests --gtest_filter=*Products*:*Attending*)

@@ -22,6 +22,7 @@ constexpr const char* usage =
       --host-gib H           each with that much host memory
   llmtrain prepare DECK    only turn the sources into HDF5 datasets
   llmtrain eval DECK       score the validation data
+  llmtrain generate DECK   continue generate.prompt; text on stdout, statistics on stderr
   llmtrain export DECK     write export/ from a checkpoint
   llmtrain keys [GROUP]    list the deck's keys; --markdown gives tables
   llmtrain --help | --version
@@ -102,11 +103,9 @@ std::string Invocation::command_to_score_other_text() const {
 }
 
 std::variant<Invocation, std::string> parse_command_line(int argc, const char* const* argv) {
-  static const std::map<std::string, Command> commands{{"check", Command::check},
-                                                       {"prepare", Command::prepare},
-                                                       {"eval", Command::eval},
-                                                       {"export", Command::export_model},
-                                                       {"keys", Command::keys}};
+  static const std::map<std::string, Command> commands{
+      {"check", Command::check},       {"prepare", Command::prepare},     {"eval", Command::eval},
+      {"generate", Command::generate}, {"export", Command::export_model}, {"keys", Command::keys}};
   if (argc < 2) refuse("{}", usage);
   Invocation call;
   const auto named = commands.find(argv[1]);

@@ -8,7 +8,7 @@
 
 namespace llmtrain::app {
 
-enum class Command { train, check, prepare, eval, export_model, keys };
+enum class Command { train, check, prepare, eval, generate, export_model, keys };
 
 struct Invocation {
   Command command = Command::train;

@@ -31,11 +31,13 @@ void print_keys(const Invocation& call) {
 ExitStatus run_on_ranks(const Invocation& call) {
   const auto world = parallel::Communicator::world().by_node();
   std::optional<train::Job> job;
-  world.agree([&] { job.emplace(call.read_deck(), recipes::all()); });
+  const bool reads_data = call.command != Command::generate;
+  world.agree([&] { job.emplace(call.read_deck(), recipes::all(), reads_data); });
   if (call.command == Command::train)
     return train::run_training(*job, world, call.command_to_score_other_text());
   if (call.command == Command::prepare) train::run_preparation(*job, world);
   if (call.command == Command::eval) train::run_evaluation(*job, world);
+  if (call.command == Command::generate) train::run_generation(*job, world);
   if (call.command == Command::export_model) train::run_export(*job, world);
   return ExitStatus::finished;
 }
@@ -74,6 +76,7 @@ ExitStatus run(int argc, const char* const* argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   if (call.command == Command::train) train::catch_warning_signal();
+  if (call.command == Command::generate) reserve_stdout();
   const parallel::Session session;
   return guarded([&] { return run_on_ranks(call); },
                  [&](const Error& error) { session.report(error); });

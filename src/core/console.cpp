@@ -1,31 +1,44 @@
 #include "llmtrain/core/console.hpp"
 
 #include <array>
+#include <cerrno>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 
 #include <fmt/format.h>
 #include <unistd.h>
+
+#include "llmtrain/core/error.hpp"
 
 namespace llmtrain {
 namespace {
 
 bool muted = false;
+bool stdout_is_reserved = false;
 
 constexpr std::string_view erase_line = "\r\x1b[K";
 
 // A closed pipe or a full disk under the job's output is no reason to lose the run.
 void write_out(std::string_view text) {
-  std::fwrite(text.data(), 1, text.size(), stdout);
-  std::fflush(stdout);
+  std::FILE* out = stdout_is_reserved ? stderr : stdout;
+  std::fwrite(text.data(), 1, text.size(), out);
+  std::fflush(out);
 }
 
 }  // namespace
 
 void mute_console() { muted = true; }
 
+void reserve_stdout() { stdout_is_reserved = true; }
+
 void print_line(std::string_view line) {
   if (!muted) write_out(fmt::format("{}\n", line));
+}
+
+void print_result(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
+    fail("cannot write to stdout: {}", std::strerror(errno));
 }
 
 std::string format_bytes(Index bytes) {

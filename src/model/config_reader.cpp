@@ -155,16 +155,20 @@ void check_sizes(const Options& options, const Config& config) {
 }
 
 void read_end_token(const ConfigFile& file, Config& config) {
-  const std::string key = "eos_token_id";
-  if (!file.mentions(key)) return;
-  if (!file.json().at(key).is_array()) {
-    config.end_token = file.find<Index>(key);
-  } else if (const auto several = file.get<std::vector<Index>>(key, {}); !several.empty()) {
-    config.end_token = several.front();
-  }
+  if (!file.mentions("eos_token_id")) return;
+  const std::vector<Index> ids = listed_end_tokens(file);
+  config.end_token = ids.empty() ? std::nullopt : std::optional(ids.front());
 }
 
 }  // namespace
+
+std::vector<Index> listed_end_tokens(const ConfigFile& file) {
+  const std::string key = "eos_token_id";
+  if (file.mentions(key) && file.json().at(key).is_array())
+    return file.get<std::vector<Index>>(key, {});
+  if (const auto id = file.find<Index>(key)) return {*id};
+  return {};
+}
 
 std::vector<std::string> activation_names() {
   std::vector<std::string> names;

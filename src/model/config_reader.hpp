@@ -13,4 +13,7 @@ std::vector<std::string> activation_names();
 
 Config read_config(const ConfigFile& file);
 
+/// The eos_token_id, which is one id or a list.
+std::vector<Index> listed_end_tokens(const ConfigFile& file);
+
 }  // namespace llmtrain::model

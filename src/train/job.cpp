@@ -51,7 +51,7 @@ std::vector<std::pair<std::string, std::string>> keys_of_others(
 
 }  // namespace
 
-Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes) {
+Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes, bool reads_data) {
   const RecipeEntry& entry = chosen_recipe(deck, recipes);
   recipe_ = entry.define();
   declare_all(schema_, settings_, *recipe_, recipes);
@@ -60,7 +60,8 @@ Job::Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes) {
   if (!settings_.run.dir)
     settings_.run.dir = "runs" / std::filesystem::path(deck.file_name()).stem();
   if (folder().empty()) schema_.refuse("run.dir", "name a folder");
-  settings_.data.validate(schema_);
+  if (reads_data) settings_.data.validate(schema_);
+  settings_.generate.validate(schema_);
   settings_.run.validate(schema_);
   Layouts::check_keys(settings_.parallel, schema_);
   check_optimizer();

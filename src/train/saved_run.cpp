@@ -4,12 +4,15 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/train/commands.hpp"
+#include "train/generation.hpp"
 #include "train/report.hpp"
 #include "train/restart.hpp"
 #include "train/run_data.hpp"
 
 namespace llmtrain::train {
 namespace {
+
+using Planning = std::function<Plan(const Job&, const Machine&, Use)>;
 
 struct LoadedState {
   std::unique_ptr<Engine> engine;  ///< null if the run has no checkpoint
@@ -29,13 +32,14 @@ std::optional<Index> wanted_step(const Job& job, const RunFolder& folder,
 }
 
 /// Loads checkpoint.step, or the newest checkpoint.
-void load_state(Job& job, const Machine& machine, const RunFolder& folder, LoadedState& state) {
+void load_state(Job& job, const Machine& machine, const RunFolder& folder, const Planning& planning,
+                LoadedState& state) {
   const parallel::Communicator& world = machine.world;
   const auto load = [&](const CheckpointReader& checkpoint) {
     if (!state.engine) {
       check_same_model(job, identify(job, nullptr, world), checkpoint);
       job.adopt(checkpoint.identity().settings);
-      const Plan plan = make_plan(job, machine, Use::trained_state);
+      const Plan plan = planning(job, machine, Use::trained_state);
       state.engine = Engine::start(job, machine, plan);
       print_layout(machine, plan);
       state.engine->recipe->load_frozen();
@@ -55,6 +59,22 @@ void load_state(Job& job, const Machine& machine, const RunFolder& folder, Loade
   load(CheckpointReader(folder.checkpoint(*wanted), *wanted, world));
 }
 
+/// A network with the weights of a checkpoint, or with the model as loaded where there is none.
+std::unique_ptr<Engine> load_result(Job& job, const Machine& machine, const Planning& planning) {
+  LoadedState state;
+  load_state(job, machine, RunFolder(job, machine.world), planning, state);
+  if (state.engine) {
+    state.engine->recipe->set_result_weights();
+  } else {
+    const Plan plan = planning(job, machine, Use::base_model);
+    state.engine = Engine::start(job, machine, plan);
+    print_layout(machine, plan);
+    say("using the model as loaded: {} has no checkpoint", job.folder().string());
+    state.engine->network.load(model::any_parameter, job.base().reader());
+  }
+  return std::move(state.engine);
+}
+
 }  // namespace
 
 void run_preparation(const Job& job, const parallel::Communicator& world) {
@@ -70,21 +90,22 @@ void run_evaluation(Job& job, const parallel::Communicator& world) {
     job.schema().refuse("data.split",
                         "there is no validation share to score; give one, or data.valid_files");
   const data::ScoringRows& rows = *data.valid;
-  LoadedState state;
-  load_state(job, machine, RunFolder(job, world), state);
-  if (state.engine) {
-    state.engine->recipe->set_result_weights();
-  } else {
-    const Plan plan = make_plan(job, machine, Use::base_model);
-    state.engine = Engine::start(job, machine, plan);
-    print_layout(machine, plan);
-    say("using the model as loaded: {} has no checkpoint", job.folder().string());
-    state.engine->network.load(model::any_parameter, job.base().reader());
-  }
-  const Score score = state.engine->network.score(rows, rows.size(), "scoring");
+  const Score score =
+      load_result(job, machine, make_plan)->network.score(rows, rows.size(), "scoring");
   if (score.tokens == 0)
     job.schema().refuse("data.valid_files", "no token of the validation data carries loss");
   print_line(describe(score));
+}
+
+void run_generation(Job& job, const parallel::Communicator& world) {
+  const Machine machine = Machine::discover(job, world);
+  std::optional<Generation> generation;
+  world.agree([&] { generation.emplace(job); });
+  print_model(job);
+  const auto planning = [&](const Job& adopted, const Machine& where, Use use) {
+    return plan_generation(adopted, where, use, generation.value().positions());
+  };
+  generation.value().run(load_result(job, machine, planning)->network, world);
 }
 
 void run_export(Job& job, const parallel::Communicator& world) {
@@ -92,7 +113,7 @@ void run_export(Job& job, const parallel::Communicator& world) {
   RunFolder folder(job, world);
   folder.claim(/*create=*/false);
   LoadedState state;
-  load_state(job, machine, folder, state);
+  load_state(job, machine, folder, make_plan, state);
   if (!state.engine)
     job.schema().refuse("run.dir", "there is no checkpoint to export; run the job first");
   folder.name_holder();

@@ -197,7 +197,7 @@ void CheckpointOptions::declare(deck::Schema& schema) {
       .at_least(0)
       .restart_may_change()
       .derived_default("the newest")
-      .help("The checkpoint that eval and export use, or the one that run.from starts from.");
+      .help("The checkpoint that eval, generate and export use, or that run.from starts from.");
 }
 
 void ValidationOptions::declare(deck::Schema& schema) {
@@ -218,6 +218,42 @@ void ValidationOptions::declare(deck::Schema& schema) {
           "first of each whole window of seq_len tokens.");
 }
 
+void GenerateOptions::declare(deck::Schema& schema) {
+  schema.key("generate.prompt", prompt)
+      .restart_may_change()
+      .help("The text that `llmtrain generate` continues.");
+  schema.key("generate.prompt_file", prompt_file)
+      .restart_may_change()
+      .help("A file that holds the prompt instead, such as a rendered chat.");
+  schema.key("generate.tokens", tokens)
+      .at_least(1)
+      .at_most(1 << 20)
+      .restart_may_change()
+      .help("The most tokens to generate. An end token stops it sooner.");
+  schema.key("generate.temperature", temperature)
+      .at_least(0)
+      .restart_may_change()
+      .help("What the logits are divided by before a draw; 0 takes the likeliest token.");
+  schema.key("generate.top_k", top_k)
+      .at_least(0)
+      .restart_may_change()
+      .help("Draw among only so many of the likeliest tokens; 0 for all.");
+  schema.key("generate.top_p", top_p)
+      .above(0)
+      .at_most(1)
+      .restart_may_change()
+      .help("Of those, keep the fewest likeliest ones whose probabilities add up to this.");
+}
+
+void GenerateOptions::validate(const deck::Schema& schema) const {
+  if (prompt && prompt_file)
+    schema.refuse("generate.prompt_file", "generate.prompt is set too; remove one of them");
+  if (temperature == 0 && (top_k != 0 || top_p != 1)) {
+    schema.refuse(top_k != 0 ? "generate.top_k" : "generate.top_p",
+                  "does nothing in greedy decoding; set generate.temperature, or remove it");
+  }
+}
+
 void Settings::declare(deck::Schema& schema) {
   run.declare(schema);
   model.declare(schema);
@@ -228,6 +264,7 @@ void Settings::declare(deck::Schema& schema) {
   memory.declare(schema);
   checkpoint.declare(schema);
   validation.declare(schema);
+  generate.declare(schema);
 }
 
 }  // namespace llmtrain::train

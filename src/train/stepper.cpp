@@ -32,7 +32,9 @@ Stepper::Stepper(const Job& job, Engine& engine, const RunData& data, Index upda
       engine_(engine),
       data_(data),
       updates_(updates),
-      peaks_(peaks) {}
+      peaks_(peaks) {
+  if (const auto bus_id = device::pci_bus_id(*engine.device)) sensors_.emplace(*bus_id);
+}
 
 Series Stepper::take_traffic() const {
   Series series;
@@ -116,8 +118,9 @@ void Stepper::advance(Position& position) {
   const Series speeds = engine_.recipe->rates(
       speed / ranks_.size(), peaks_.data_sheet.value_or(peaks_.measured / ranks_.size()));
   traffic_ = take_traffic();
+  const Series gpus = sensors_ ? pool_readings(sensors_->read(), ranks_) : Series{};
   for (const Series& more :
-       {result.series, result.metrics, data_.series(position.rows), speeds, traffic_})
+       {result.series, result.metrics, data_.series(position.rows), speeds, traffic_, gpus})
     series.insert(series.end(), more.begin(), more.end());
   position.log.add("train", step, series);
 

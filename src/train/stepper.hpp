@@ -5,6 +5,7 @@
 
 #include "train/checkpoint.hpp"
 #include "train/engine.hpp"
+#include "train/gpu_readings.hpp"
 #include "train/run_data.hpp"
 
 namespace llmtrain::train {
@@ -50,6 +51,7 @@ class Stepper {
   const RunData& data_;
   Index updates_;
   Peaks peaks_;
+  std::optional<device::GpuSensors> sensors_;
   Series traffic_;  ///< of the last update
   std::vector<double> seconds_;
   std::vector<double> speeds_;  ///< tokens/s

@@ -14,9 +14,15 @@ namespace llmtrain {
 /// Silences say() and Progress in this process, so that one rank speaks for the job.
 void mute_console();
 
+/// Moves say() and Progress to stderr, which leaves stdout to print_result().
+void reserve_stdout();
+
 void print_line(std::string_view line);
 
-/// Prints one flushed line on stdout.
+/// Writes to stdout at once, and fails if that is impossible.
+void print_result(std::string_view text);
+
+/// Prints one flushed line.
 template <class... Args>
 void say(fmt::format_string<Args...> format, Args&&... args) {
   print_line(fmt::format(format, std::forward<Args>(args)...));

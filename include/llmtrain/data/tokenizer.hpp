@@ -53,6 +53,7 @@ class Tokenizer {
 
  private:
   friend class Encoder;
+  friend class TextDecoder;
   std::shared_ptr<const tokenizer::Pipeline> pipeline_;
 };
 

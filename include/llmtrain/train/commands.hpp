@@ -18,6 +18,7 @@ ExitStatus run_training(Job& job, const parallel::Communicator& world,
 
 void run_preparation(const Job& job, const parallel::Communicator& world);
 void run_evaluation(Job& job, const parallel::Communicator& world);
+void run_generation(Job& job, const parallel::Communicator& world);
 void run_export(Job& job, const parallel::Communicator& world);
 
 /// A machine to plan for. What is not given is taken from this one.

@@ -15,7 +15,7 @@ namespace llmtrain::train {
 /// A deck, read and checked against its recipe and its model, with derived defaults filled in.
 class Job {
  public:
-  Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes);
+  Job(const deck::Deck& deck, std::span<const RecipeEntry> recipes, bool reads_data = true);
   Job(const Job&) = delete;  // the schema points into the settings
   Job& operator=(const Job&) = delete;
   ~Job() = default;

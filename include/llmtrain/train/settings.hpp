@@ -84,6 +84,17 @@ struct ValidationOptions {
   void declare(deck::Schema& schema);
 };
 
+struct GenerateOptions {
+  std::optional<std::string> prompt, prompt_file;
+  Index tokens = 256;
+  double temperature = 0;
+  Index top_k = 0;
+  double top_p = 1;
+
+  void declare(deck::Schema& schema);
+  void validate(const deck::Schema& schema) const;
+};
+
 /// The deck's groups that every recipe has.
 struct Settings {
   RunOptions run;
@@ -95,6 +106,7 @@ struct Settings {
   MemoryOptions memory;
   CheckpointOptions checkpoint;
   ValidationOptions validation;
+  GenerateOptions generate;
 
   void declare(deck::Schema& schema);
 };

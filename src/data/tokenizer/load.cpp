@@ -304,6 +304,15 @@ std::optional<Token> read_end_token(const fs::path& path, const AddedIds& added,
   return id;
 }
 
+void keep_for_decoding(Element root, const BpeDescription& model, const AddedIds& added,
+                       Pipeline& pipeline) {
+  const auto decoder = optional<Element>(root, "decoder");
+  pipeline.decoder = decoder ? simdjson::minify(*decoder) : "null";
+  pipeline.spellings.resize(pipeline.vocabulary_size);
+  for (const auto& [spelling, id] : model.vocabulary) pipeline.spellings[id] = spelling;
+  for (const auto& [content, id] : added) pipeline.spellings[id] = content;
+}
+
 /// Independent of the file's indentation and of the sections that encoding ignores.
 std::uint64_t hash_sections(Element root) {
   std::uint64_t hash = 0;
@@ -324,6 +333,7 @@ Pipeline load_pipeline(const fs::path& path) {
            file.string());
   }
   Pipeline pipeline;
+  pipeline.file = file;
   AddedIds added;
   read_document(file, [&](Element root) {
     BpeDescription model = read_model(required<Element>(root, "model"));
@@ -336,6 +346,7 @@ Pipeline load_pipeline(const fs::path& path) {
     added = read_added_tokens(root, narrow<Token>(model.vocabulary.size()), pipeline);
     read_post_processor(root, pipeline);
     pipeline.fingerprint = hash_sections(root);
+    keep_for_decoding(root, model, added, pipeline);
   });
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
     if (const auto id = read_end_token(file.parent_path() / name, added, *pipeline.bpe)) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "data/tokenizer/added_tokens.hpp"
@@ -27,6 +28,11 @@ struct Pipeline {
   std::optional<Token> end_token;
   Index vocabulary_size = 0;
   std::uint64_t fingerprint = 0;
+
+  // For TextDecoder, which alone judges the decoder.
+  std::filesystem::path file;
+  std::string decoder;                 ///< as JSON
+  std::vector<std::string> spellings;  ///< by id; empty for an id that has none
 };
 
 Pipeline load_pipeline(const std::filesystem::path& path);

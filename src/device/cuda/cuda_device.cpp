@@ -4,6 +4,7 @@
 #include "device/cuda/queue.hpp"
 #include "llmtrain/core/hash.hpp"
 #include "llmtrain/device/device.hpp"
+#include "llmtrain/device/gpu_sensors.hpp"
 
 namespace llmtrain::device {
 
@@ -241,6 +242,15 @@ Index free_bytes(const Gpu& gpu) {
 }
 
 std::unique_ptr<Device> open_gpu(const Gpu& gpu) { return std::make_unique<Cuda>(gpu); }
+
+std::optional<std::string> pci_bus_id(const Device& device) {
+  if (device.kind() != Kind::cuda) return {};
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "cudaGetDevice");  // a process opens only one
+  std::array<char, 32> id{};
+  check(cudaDeviceGetPCIBusId(id.data(), id.size(), ordinal), "cudaDeviceGetPCIBusId");
+  return id.data();
+}
 
 std::string built_back_ends() {
   return fmt::format("cpu (" LLMTRAIN_CPU "), cuda {}.{} (" LLMTRAIN_GPUS ")",
