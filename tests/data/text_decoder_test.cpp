@@ -14,16 +14,16 @@ using nlohmann::json;
 using testing::AllOf;
 using testing::HasSubstr;
 
-Tokenizer with_decoder(const std::string& base, const json& decoder) {
+Tokenizer altered(const std::string& base, const json& sections) {
   json file = io::read_json(test::fixture("tokenizers/" + base + "/tokenizer.json"));
-  file["decoder"] = decoder;
+  file.update(sections);
   const test::Scratch scratch;
   return Tokenizer(scratch.write("tokenizer.json", file.dump()));
 }
 
 TEST(TextDecoder, GivesTheLibrarysTextInWholeCharacters) {
   for (const json& variant : io::read_json(test::fixture("tokenizers/decoded.json"))) {
-    const Tokenizer tokenizer = with_decoder(variant.at("base"), variant.at("decoder"));
+    const Tokenizer tokenizer = altered(variant.at("base"), variant.at("sections"));
     for (const json& sample : variant.at("samples")) {
       TextDecoder decoder(tokenizer);
       std::string text;
@@ -32,13 +32,13 @@ TEST(TextDecoder, GivesTheLibrarysTextInWholeCharacters) {
         ASSERT_TRUE(is_utf8(text));
       }
       EXPECT_EQ(text + decoder.flush(), sample.at("text").get<std::string>())
-          << variant.at("decoder") << sample.at("ids");
+          << variant.at("sections") << sample.at("ids");
     }
   }
 }
 
 TEST(TextDecoder, HoldsBackOnlyAnUnfinishedCharacter) {
-  const Tokenizer tokenizer = with_decoder("byte-level", {{"type", "ByteLevel"}});
+  const Tokenizer tokenizer = altered("byte-level", {{"decoder", {{"type", "ByteLevel"}}}});
   std::vector<Token> ids;
   Encoder(tokenizer).encode("x☃", ids);
   TextDecoder decoder(tokenizer);
@@ -56,7 +56,7 @@ TEST(TextDecoder, RefusesWhatItDoesNotImplement) {
          "strips the end"},
         {R"({"type": "Replace"})", "malformed"},
         {"7", "malformed"}}) {
-    const Tokenizer tokenizer = with_decoder("sentencepiece", json::parse(decoder));
+    const Tokenizer tokenizer = altered("sentencepiece", {{"decoder", json::parse(decoder)}});
     EXPECT_THAT(test::error_of([&] { TextDecoder{tokenizer}; }),
                 AllOf(HasSubstr("tokenizer.json: "), HasSubstr(cause)));
   }

@@ -246,6 +246,8 @@ AddedIds read_added_tokens(Element root, Token next_id, Pipeline& pipeline) {
     } else {
       raw.push_back(token(content));
     }
+    pipeline.spellings.emplace_back((flag(entry, "normalized") ? normalized : raw).back().content,
+                                    id);
   }
   pipeline.raw_tokens = AddedTokens(std::move(raw));
   pipeline.normalized_tokens = AddedTokens(std::move(normalized));
@@ -304,13 +306,10 @@ std::optional<Token> read_end_token(const fs::path& path, const AddedIds& added,
   return id;
 }
 
-void keep_for_decoding(Element root, const BpeDescription& model, const AddedIds& added,
-                       Pipeline& pipeline) {
+void keep_for_decoding(Element root, const BpeDescription& model, Pipeline& pipeline) {
   const auto decoder = optional<Element>(root, "decoder");
   pipeline.decoder = decoder ? simdjson::minify(*decoder) : "null";
-  pipeline.spellings.resize(pipeline.vocabulary_size);
-  for (const auto& [spelling, id] : model.vocabulary) pipeline.spellings[id] = spelling;
-  for (const auto& [content, id] : added) pipeline.spellings[id] = content;
+  for (const auto& [spelling, id] : model.vocabulary) pipeline.spellings.emplace_back(spelling, id);
 }
 
 /// Independent of the file's indentation and of the sections that encoding ignores.
@@ -343,10 +342,10 @@ Pipeline load_pipeline(const fs::path& path) {
     model.byte_level = read_pre_tokenizer(root, pipeline);
     pipeline.bpe = std::make_unique<Bpe>(model);
     pipeline.vocabulary_size = pipeline.bpe->largest_id() + 1;
+    keep_for_decoding(root, model, pipeline);
     added = read_added_tokens(root, narrow<Token>(model.vocabulary.size()), pipeline);
     read_post_processor(root, pipeline);
     pipeline.fingerprint = hash_sections(root);
-    keep_for_decoding(root, model, added, pipeline);
   });
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
     if (const auto id = read_end_token(file.parent_path() / name, added, *pipeline.bpe)) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "data/tokenizer/added_tokens.hpp"
@@ -31,8 +32,8 @@ struct Pipeline {
 
   // For TextDecoder, which alone judges the decoder.
   std::filesystem::path file;
-  std::string decoder;                 ///< as JSON
-  std::vector<std::string> spellings;  ///< by id; empty for an id that has none
+  std::string decoder;                                   ///< as JSON
+  std::vector<std::pair<std::string, Token>> spellings;  ///< the last of an id counts
 };
 
 Pipeline load_pipeline(const std::filesystem::path& path);

@@ -1,6 +1,7 @@
 #include "llmtrain/data/text_decoder.hpp"
 
 #include <charconv>
+#include <unordered_map>
 #include <utility>
 
 #include "data/tokenizer/decoder_steps.hpp"
@@ -85,15 +86,15 @@ class TextDecoder::State {
   explicit State(std::shared_ptr<const tokenizer::Pipeline> pipeline)
       : pipeline_(std::move(pipeline)),
         steps_(tokenizer::read_decoder_steps(*pipeline_)),
-        strips_left_(steps_.strip_count) {}
-
-  [[nodiscard]] bool knows(Token id) const {
-    return id >= 0 && id < std::ssize(pipeline_->spellings) && !pipeline_->spellings[id].empty();
+        strips_left_(steps_.strip_count) {
+    for (const auto& [spelling, id] : pipeline_->spellings) spellings_[id] = spelling;
   }
+
+  [[nodiscard]] bool knows(Token id) const { return spellings_.contains(id); }
 
   std::string push(Token id) {
     if (!knows(id)) return {};
-    const std::string token = respell(pipeline_->spellings[id]);
+    const std::string token = respell(std::string(spellings_.at(id)));
     if (steps_.bytes == DecoderSteps::Bytes::level) {
       held_ += bytes_spelled(token);
       return strip(take_characters(/*ends=*/false));
@@ -147,6 +148,7 @@ class TextDecoder::State {
   }
 
   std::shared_ptr<const tokenizer::Pipeline> pipeline_;
+  std::unordered_map<Token, std::string_view> spellings_;
   DecoderSteps steps_;
   Index strips_left_;
   bool has_begun_ = false;
