@@ -246,6 +246,8 @@ AddedIds read_added_tokens(Element root, Token next_id, Pipeline& pipeline) {
     } else {
       raw.push_back(token(content));
     }
+    pipeline.spellings.emplace_back((flag(entry, "normalized") ? normalized : raw).back().content,
+                                    id);
   }
   pipeline.raw_tokens = AddedTokens(std::move(raw));
   pipeline.normalized_tokens = AddedTokens(std::move(normalized));
@@ -304,6 +306,12 @@ std::optional<Token> read_end_token(const fs::path& path, const AddedIds& added,
   return id;
 }
 
+void keep_for_decoding(Element root, const BpeDescription& model, Pipeline& pipeline) {
+  const auto decoder = optional<Element>(root, "decoder");
+  pipeline.decoder = decoder ? simdjson::minify(*decoder) : "null";
+  for (const auto& [spelling, id] : model.vocabulary) pipeline.spellings.emplace_back(spelling, id);
+}
+
 /// Independent of the file's indentation and of the sections that encoding ignores.
 std::uint64_t hash_sections(Element root) {
   std::uint64_t hash = 0;
@@ -324,6 +332,7 @@ Pipeline load_pipeline(const fs::path& path) {
            file.string());
   }
   Pipeline pipeline;
+  pipeline.file = file;
   AddedIds added;
   read_document(file, [&](Element root) {
     BpeDescription model = read_model(required<Element>(root, "model"));
@@ -333,6 +342,7 @@ Pipeline load_pipeline(const fs::path& path) {
     model.byte_level = read_pre_tokenizer(root, pipeline);
     pipeline.bpe = std::make_unique<Bpe>(model);
     pipeline.vocabulary_size = pipeline.bpe->largest_id() + 1;
+    keep_for_decoding(root, model, pipeline);
     added = read_added_tokens(root, narrow<Token>(model.vocabulary.size()), pipeline);
     read_post_processor(root, pipeline);
     pipeline.fingerprint = hash_sections(root);

@@ -30,11 +30,8 @@ Calibration::Calibration(const train::Context& context, const Options& options,
     inputs_[site_of(matrix)].values = memory.take(type, tokens, matrix.columns);
     widest = std::max(widest, std::min(step, matrix.columns));
     Range{0, matrix.columns}.for_each_piece(step, [&](Range rows) {
-      Range{rows.begin, off_diagonal ? matrix.columns : rows.end}.for_each_piece(
-          step, [&](Range columns) {
-            tiles_.push_back({site_of(matrix), rows, columns,
-                              memory.take(DType::f64, rows.size(), columns.size())});
-          });
+      const Range columns{rows.begin, off_diagonal ? matrix.columns : rows.end};
+      bands_.push_back({site_of(matrix), rows, columns, memory.take(DType::f64, rows.size() * columns.size(), 1)});
     });
   }
   for (int worker = 0; worker < context.device.workers(); ++worker)
@@ -56,6 +53,14 @@ void Calibration::for_each_chunk(const std::function<void(Range, Tensor)>& visit
 }
 
 Index Calibration::begin(const data::TrainingRows& data) {
+  tiles_.clear();
+  for (const Tile& band : bands_) {
+    band.columns.for_each_piece(tile_size(context_.device), [&](Range columns) {
+      const Index first = band.rows.size() * (columns.begin - band.columns.begin);
+      const Tensor room = band.sum.row_range({first, band.sum.rows});
+      tiles_.push_back({band.site, band.rows, columns, room.reshaped(band.rows.size(), columns.size())});
+    });
+  }
   data_ = &data;
   rows_ = std::min(options_.calibration_rows, data.rows_per_pass());
   for_each_chunk([&](Range rows, Tensor stream) { block_.embed(data, rows, stream); });
@@ -95,7 +100,7 @@ void Calibration::measure(bool advance) {
                std::bind_front(&Calibration::note_input, this));
     add_products();
   });
-  for (const Tile& tile : tiles_) context_.rank.grid.world.sum(tile.sum);
+  for (const Tile& band : bands_) context_.rank.grid.world.sum(band.sum);
   device.synchronize();
 }
 

@@ -62,6 +62,7 @@ class Calibration final {
   train::BlockRunner block_;
   std::vector<Tensor> streams_;
   std::map<Site, Inputs> inputs_;
+  std::vector<Tile> bands_;  ///< the memory of each row of tiles, end to end
   std::vector<Tile> tiles_;
   std::vector<Tensor> products_;  ///< one for each worker
   const data::TrainingRows* data_ = nullptr;
