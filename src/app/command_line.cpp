@@ -22,6 +22,7 @@ constexpr const char* usage =
       --host-gib H           each with that much host memory
   llmtrain prepare DECK    only turn the sources into HDF5 datasets
   llmtrain eval DECK       score the validation data
+  llmtrain generate DECK   continue generate.prompt; text on stdout, statistics on stderr
   llmtrain export DECK     write export/ from a checkpoint
   llmtrain keys [GROUP]    list the deck's keys; --markdown gives tables
   llmtrain --help | --version
@@ -70,6 +71,8 @@ void clear_rivals(std::vector<std::string>& overrides) {
       {"data.files", {"data.mock=F", "data.mock_lengths=full"}},
       {"data.valid_files", {"data.valid_weights=", "data.split=", "data.mock=F"}},
       {"data.test_files", {"data.test_weights=", "data.mock=F"}},
+      {"generate.prompt", {"generate.prompt_file="}},
+      {"generate.prompt_file", {"generate.prompt="}},
       {"schedule.warmup_steps", {"schedule.warmup_fraction="}},
       {"schedule.warmup_fraction", {"schedule.warmup_steps=0"}},
       {"schedule.steps", {"schedule.epochs="}},
@@ -105,11 +108,9 @@ std::string Invocation::command_to_score_other_text() const {
 }
 
 std::variant<Invocation, std::string> parse_command_line(int argc, const char* const* argv) {
-  static const std::map<std::string, Command> commands{{"check", Command::check},
-                                                       {"prepare", Command::prepare},
-                                                       {"eval", Command::eval},
-                                                       {"export", Command::export_model},
-                                                       {"keys", Command::keys}};
+  static const std::map<std::string, Command> commands{
+      {"check", Command::check},       {"prepare", Command::prepare},     {"eval", Command::eval},
+      {"generate", Command::generate}, {"export", Command::export_model}, {"keys", Command::keys}};
   if (argc < 2) refuse("{}", usage);
   Invocation call;
   const auto named = commands.find(argv[1]);
