@@ -119,7 +119,7 @@ def test_it_uses_a_checkpoint_and_its_keys_may_change_at_a_restart(tmp_path, rec
     trained = job.train()
     (tmp_path / "train.jsonl").unlink()
     newest, first = generate(job), generate(job, "checkpoint.step=1")
-    assert newest.stdout == greedy(trained.export) != greedy(model)
+    assert newest.stdout == greedy(trained.model) != greedy(model)
     assert "after update 6" in newest.stderr
     assert "after update 1" in first.stderr
     assert generate(job, "parallel.shard=full", ranks=2).stdout == newest.stdout

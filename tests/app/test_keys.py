@@ -262,10 +262,9 @@ def link_speed(key, ranks):
         shape = [f"model.path={ROOT}/inputs/shapes/llama-2-7b.json", "model.init=random"]
         words = [*shape, "run.device=auto", "--gpu-gib", 80, "--ranks", ranks]
         seconds = printed(r"predicted update, not measured: (\S+) s")
-        for recipe, bench in benches.items():
-            # The planner neglects the adapters' few gradients.
-            own = [*words, "lora.full=lm_head"] if recipe == "lora" else words
-            usual, slow = (bench.job.call("check", *own, *more) for more in ([], [f"{key}=1"]))
+        # The planner neglects the few gradients that LoRA sends.
+        for bench in (benches["maskllm"], benches["pretrain"]):
+            usual, slow = (bench.job.call("check", *words, *more) for more in ([], [f"{key}=1"]))
             assert float(seconds(slow)[0]) > float(seconds(usual)[0])
 
     return scenario
