@@ -23,8 +23,16 @@ SMALL = [
     Small("maskllm", "gpt2-124m", ("fp32",), ("maskllm.noise=1", "maskllm.n=4", "maskllm.m=8")),
     Small("pretrain", "qwen2.5-1.5b"),
     Small("pretrain", "gpt2-124m", ("bf16",), ("model.dropout=0.1", "optimizer.moments=bf16")),
+    Small("pretrain", "mixtral-8x7b", ("fp32",), ("optimizer.kind=muon",)),
     Small("lora", "llama-3.2-1b", keys=("lora.dropout=0.1", "lora.tokens=3,5")),
 ]
+
+# Tried on two ranks, beside plain data parallelism.
+LAYOUTS = {
+    SMALL[0]: ("parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"),
+    SMALL[2]: ("parallel.shard=full", "parallel.shard=none"),
+    SMALL[4]: ("parallel.expert=2",),
+}
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from checklist import FAILED, MISSED, PASSED, SKIPPED, CheckError, Checklist, Output, Result
-from gpu_cases import CASES, SMALL, Case, Small
+from gpu_cases import CASES, LAYOUTS, SMALL, Case, Small
 from project import ROOT
 
 STAGE_SECONDS = 465
@@ -193,8 +193,8 @@ class GpuCheck:
         )
         return Result(f"{passed} passed, {skipped} skipped", PASSED if passed else FAILED)
 
-    def against_cpu(self, case: Small, precision: str, ranks: int = 1) -> Result:
-        actual = read_run(self.train_small(case, precision, prefix=self.launcher(ranks)))
+    def against_cpu(self, case: Small, precision: str, *keys: str, ranks: int = 1) -> Result:
+        actual = read_run(self.train_small(case, precision, *keys, prefix=self.launcher(ranks)))
         rounded, exact = (self.trained(case, p, on_gpu=False) for p in (precision, "fp32"))
         return judge_accuracy(actual, rounded, exact)
 
@@ -308,6 +308,8 @@ class GpuCheck:
             precision = case.precisions[0]
             work = partial(self.against_cpu, case, precision, ranks=2)
             self.checks.check(f"{case.name} {precision}", work)
+            for layout in LAYOUTS.get(case, ()):
+                self.checks.check(f"{case.name}, {layout}", partial(work, layout))
 
     def sanitizer(self) -> None:
         """compute-sanitizer on tiny runs"""

@@ -51,6 +51,7 @@ void print_disk(const Job& job, const Plan& plan, const Machine& machine,
     const model::Parameter& parameter = job.base().parameters()[id];
     exported += parameter.rows * parameter.columns * size_of(job.base().pieces(id).front().type);
   }
+  if (!job.recipe().exports_model()) exported = checkpoint / 3;  // the values, without moments
   const Settings& settings = job.settings();
   const Index milestones =
       settings.checkpoint.keep_every > 0

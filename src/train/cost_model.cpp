@@ -84,7 +84,7 @@ CostModel::CostModel(const Job& job, const Speeds& speeds, int ranks_per_node, U
   for (Index layer = 0; layer < config_.layers; ++layer)
     attention_ +=
         model::attention_flops_per_token(config_, layer, job.seq_len()) / real(config_.layers);
-  const model::Parameters& parameters = job.base().parameters();
+  const model::Parameters& parameters = job.parameters();
   block_parameters_ = parameters.blocks.front().ids.size();
   for (const model::Parameter& parameter : parameters.all) {
     const double elements = real(parameter.rows * parameter.columns);

@@ -48,11 +48,15 @@ void print_memory(const Plan& plan) {
   }
 }
 
+std::string describe(const Series& values) {
+  std::vector<std::string> pairs;
+  for (const auto& [name, value] : values) pairs.push_back(fmt::format("{}={:.4g}", name, value));
+  return fmt::format("{}", fmt::join(pairs, " "));
+}
+
 std::string describe(const Score& score) {
-  std::string metrics;
-  for (const auto& [name, value] : score.metrics) metrics += fmt::format("{}={:.4f} ", name, value);
-  return fmt::format("{}loss={:.6f} perplexity={:.4f} tokens={}", metrics, score.loss,
-                     score.perplexity(), score.tokens);
+  return fmt::format("loss={:.6f} perplexity={:.4f} tokens={}", score.loss, score.perplexity(),
+                     score.tokens);
 }
 
 }  // namespace llmtrain::train

@@ -13,7 +13,9 @@ void print_layout(const Machine& machine, const Plan& plan);
 void print_idle_ranks(const Machine& machine, const Plan& plan);
 void print_memory(const Plan& plan);
 
-/// "loss=2.345678 perplexity=10.4403 tokens=12345", after any metrics.
+/// "accuracy=0.7312 f1=0.7154"
+std::string describe(const Series& values);
+/// "loss=2.345678 perplexity=10.4403 tokens=12345"
 std::string describe(const Score& score);
 
 }  // namespace llmtrain::train

@@ -94,6 +94,7 @@ void run_evaluation(Job& job, const parallel::Communicator& world) {
       load_result(job, machine, make_plan)->network.score(rows, rows.size(), "scoring");
   if (score.tokens == 0)
     job.schema().refuse("data.valid_files", "no token of the validation data carries loss");
+  if (!score.metrics.empty()) print_line(describe(score.metrics));
   print_line(describe(score));
 }
 

@@ -3,11 +3,10 @@
 #include <cmath>
 #include <numeric>
 
-#include <fmt/format.h>
-
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"
 #include "train/loss_scale.hpp"
+#include "train/report.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -131,10 +130,9 @@ void Stepper::advance(Position& position) {
 
 void Stepper::print_step(const Update& update, const Outcome& outcome, const Series& speeds) const {
   const double speed = speeds_.back();
-  std::string more;
+  std::string more = speeds.empty() ? "" : " " + describe(speeds);
   if (!outcome.metrics.empty())
     more += fmt::format(" accuracy={:.3f}", outcome.metrics.front().second);
-  for (const auto& [name, value] : speeds) more += fmt::format(" {}={:.3g}", name, value);
   double waited = 0;
   for (const auto& [name, value] : traffic_) waited += name.starts_with("seconds") ? value : 0;
   if (!traffic_.empty()) more += fmt::format(" waiting={:.0f}%", 100 * waited / seconds_.back());
@@ -150,9 +148,7 @@ double Stepper::seconds_per_update() const { return recent_median(seconds_); }
 void Stepper::print_summary() const {
   const double speed = recent_median(speeds_);
   const Index memory = ranks_.sum_of(memory_in_use());
-  std::vector<std::string> pairs;
-  for (const auto& [name, value] : traffic_) pairs.push_back(fmt::format("{}={:.4g}", name, value));
-  if (!pairs.empty()) say("last update, mean of the ranks: {}", fmt::join(pairs, " "));
+  if (!traffic_.empty()) say("last update, mean of the ranks: {}", describe(traffic_));
   say("tokens_per_second={:.1f} gflops={:.1f} peak_gflops={:.1f} memory_gib={:.2f}", speed,
       speed * flops_per_token_ / 1e9, peaks_.measured / 1e9, gibibytes(memory));
 }

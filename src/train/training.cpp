@@ -78,6 +78,7 @@ class Training {
       return ExitStatus::stopped_early;
     }
     compare_with_baselines();
+    engine_->device->synchronize();  // weights may still be on their way between ranks
     folder_.publish_export(position_.step,
                            [&](const auto& folder) { engine_->recipe->export_to(folder); });
     say("exported to {}", (folder_ / "export").string());
@@ -203,6 +204,7 @@ class Training {
                       {{"loss", validation_.loss}, {"perplexity", validation_.perplexity()}});
     position_.log.add("valid", position_.step, validation_.metrics);
     say("validation after update {}: {}", position_.step, describe(validation_));
+    if (!validation_.metrics.empty()) say("  {}", describe(validation_.metrics));
   }
 
   void save() {

@@ -262,8 +262,8 @@ def link_speed(key, ranks):
         shape = [f"model.path={ROOT}/inputs/shapes/llama-2-7b.json", "model.init=random"]
         words = [*shape, "run.device=auto", "--gpu-gib", 80, "--ranks", ranks]
         seconds = printed(r"predicted update, not measured: (\S+) s")
-        # The planner neglects the few gradients that LoRA sends.
-        for bench in (benches["maskllm"], benches["pretrain"]):
+        words += ["parallel.tensor=1", "parallel.shard=full"]
+        for bench in benches.values():
             usual, slow = (bench.job.call("check", *words, *more) for more in ([], [f"{key}=1"]))
             assert float(seconds(slow)[0]) > float(seconds(usual)[0])
 
@@ -276,6 +276,10 @@ ELSEWHERE = {
     "test_branches.py": "run.from",
     "test_documents.py": "data.reset_positions data.reset_attention data.mask_end_loss "
     "data.end_token",
+    "test_examples.py": "data.packing data.overlong data.mock_lengths data.prompt_field "
+    "data.completion_field",
+    "test_generate.py": "generate.prompt generate.prompt_file generate.tokens "
+    "generate.temperature generate.top_k generate.top_p",
     "test_layouts.py": "parallel.tensor parallel.pipeline parallel.context parallel.expert "
     "parallel.interleave parallel.stage_layers parallel.shard parallel.shard_degree",
     "test_lora.py": "lora.bias lora.full lora.tokens lora.adapter model.new_tokens",

@@ -24,6 +24,10 @@ SERIES = {
 OWN_SERIES = {
     "maskllm": {"scale", "temperature", "regulariser", "max_probability", "mask_change"},
     "pretrain": {"tflops", "mfu"},
+    "lora": {"perplexity"},
+}
+METRICS = {
+    f"{group}/{name}" for group in SERIES for name in ("accuracy", "precision", "recall", "f1")
 }
 
 
@@ -39,6 +43,8 @@ def test_the_log_holds_every_update_once(each_job, recipe):
         "seconds_waited_state",
     ):
         assert np.isnan(log.pop(f"train/{name}")).tolist() == [False] * 2 + [True] * 4
+    for name in METRICS if recipe == "lora" else ():
+        assert log.pop(name).shape == log[f"{name.split('/')[0]}/step"].shape
     assert set(log) == {f"{group}/{name}" for group in SERIES for name in SERIES[group]} | {
         f"train/{name}" for name in OWN_SERIES[recipe]
     }

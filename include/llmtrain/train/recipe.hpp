@@ -84,6 +84,9 @@ class RecipeDefinition {
 
   [[nodiscard]] virtual Objective objective() const = 0;
 
+  /// Whether the export holds a whole model, and not only what is trained.
+  [[nodiscard]] virtual bool exports_model() const { return true; }
+
   /// Whether it trains the blocks' matrices themselves, as Muon needs.
   [[nodiscard]] virtual bool suits_muon() const { return false; }
 

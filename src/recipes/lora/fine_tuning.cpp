@@ -61,7 +61,6 @@ class FineTuning final : public train::Recipe {
   }
 
   void export_to(const std::filesystem::path& folder) override {
-    context_.device.synchronize();  // weights may still be on their way between ranks
     const bool merges = selection_->options.merge;
     export_adapter(folder, context_, *selection_, masters_.reader());
     if (merges) export_merged(folder / "merged", context_, *selection_, masters_.reader());

@@ -55,6 +55,8 @@ class Definition final : public train::RecipeDefinition {
     return selection_->adapters;
   }
 
+  [[nodiscard]] bool exports_model() const override { return options_.merge == true; }
+
   [[nodiscard]] train::Objective objective() const override { return objective_; }
 
   [[nodiscard]] std::unique_ptr<train::Recipe> build(const train::Context& context) const override {
