@@ -130,7 +130,7 @@ void Stepper::advance(Position& position) {
 
 void Stepper::print_step(const Update& update, const Outcome& outcome, const Series& speeds) const {
   const double speed = speeds_.back();
-  std::string more = speeds.empty() ? "" : " " + describe(speeds);
+  std::string more = speeds.empty() ? "" : fmt::format(" {}", describe(speeds));
   if (!outcome.metrics.empty())
     more += fmt::format(" accuracy={:.3f}", outcome.metrics.front().second);
   double waited = 0;
