@@ -111,8 +111,9 @@ def time_pytorch(case: str, shape: str, mode: str) -> list[Timing]:
     peer += ["--full-rows"] if case == "lora" else []
     peer += [f"--seq={SEQ_LEN}", *(["--compile"] if mode == "compiled" else [])]
     timings = []
-    for micro in (ROWS,) if case == "lora-mixed" else (1, ROWS):
-        figures = json.loads(run([*peer, f"--micro={micro}", f"--accum={ROWS // micro}"]))
+    # Sixteen examples of mixed length have a few more tokens than four full rows.
+    for micro, passes in [(ROWS, 4)] if case == "lora-mixed" else [(1, ROWS), (ROWS, 1)]:
+        figures = json.loads(run([*peer, f"--micro={micro}", f"--accum={passes}"]))
         program = f"PyTorch {mode}, micro-batch {micro}"
         timings.append(Timing(program, figures["tokens_per_second"], figures["peak_gib"]))
     return timings

@@ -55,15 +55,23 @@ class Timetable {
     for (int each = 0; each < stages_; ++each)
       orders.push_back(order_of(layout, each, passes, backward));
     std::vector<std::size_t> next(stages_);
+    // Interleaved stages form a ring, where any beat that mixed the two directions would last as
+    // long as a backward action. In a chain, neighbours gain by taking opposite turns.
+    const bool take_turns = backward && layout.interleave() > 1;
+    Index idle_beats = 0;
     for (std::size_t left = stages_ * orders.front().size(); left > 0;) {
       beats.emplace_back();
-      const std::size_t before = left;
+      ++idle_beats;
       for (int each = 0; each < stages_; ++each) {
-        if (next[each] == orders[each].size() || !try_action(orders[each][next[each]])) continue;
+        if (next[each] == orders[each].size()) continue;
+        const Action& action = orders[each][next[each]];
+        if ((take_turns && action.forward != (beats.size() % 2 == 1)) || !try_action(action))
+          continue;
         ++next[each];
         --left;
+        idle_beats = 0;
       }
-      if (left == before) fail("the pipeline's schedule for {} micro-batches is stuck", passes);
+      if (idle_beats > 1) fail("the pipeline's schedule for {} micro-batches is stuck", passes);
     }
   }
 

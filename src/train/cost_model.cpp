@@ -124,15 +124,17 @@ class CostModel::Estimate {
   [[nodiscard]] Prediction update() const {
     const double block = block_seconds();
     const double head = head_seconds();
+    // Stages keep in step, so each round of chunks takes as long as its slowest.
     double layers = 0;
     double slowest = 0;
-    for (int stage = 0; stage < layout_.pipeline; ++stage) {
-      Index count = 0;
-      for (Index chunk = stage; chunk < std::ssize(layout_.chunks); chunk += layout_.pipeline)
-        count += layout_.chunks[chunk];
-      layers = std::max(layers, real(count));
-      slowest = std::max(slowest, real(count) * block + (stage + 1 == layout_.pipeline ? head : 0));
-    }
+    Range{0, std::ssize(layout_.chunks)}.for_each_piece(layout_.pipeline, [&](Range round) {
+      const auto chunks = std::span(layout_.chunks).subspan(round.begin, round.size());
+      const double most = real(std::ranges::max(chunks));
+      const double last =
+          real(chunks.back()) * block + (round.end == std::ssize(layout_.chunks) ? head : 0);
+      layers += most;
+      slowest += std::max(most * block, last);
+    });
     const double passes = gradients_ * passes_;
     Prediction time{.compute = passes * slowest,
                     .data = gradients_ * data_seconds(layers, slowest),

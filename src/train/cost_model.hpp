@@ -8,7 +8,7 @@
 namespace llmtrain::train {
 
 /// The share of its best measured rate that a CPU's products reach in a model.
-constexpr double cpu_product_share = 0.92;
+constexpr double cpu_product_share = 0.95;
 
 /// What a rank sustains.
 struct Speeds {

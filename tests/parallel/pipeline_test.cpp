@@ -31,7 +31,8 @@ void expect_matching_messages(const Schedules& all, int stages) {
 }
 
 /// Each action runs once, with its input there, in a slot that no other micro-batch has.
-void expect_sound_stage(const std::vector<Beat>& beats, const Layout& layout, int stage, Index passes) {
+void expect_sound_stage(const std::vector<Beat>& beats, const Layout& layout, int stage,
+                        Index passes) {
   std::set<std::tuple<bool, Index, int>> arrived, done;
   std::map<int, std::pair<Index, int>> occupants;
   for (const Beat& beat : beats) {
@@ -55,11 +56,32 @@ void expect_sound_stage(const std::vector<Beat>& beats, const Layout& layout, in
   EXPECT_EQ(std::ssize(done), 2 * passes * layout.interleave());
 }
 
+/// If a backward action takes twice as long as a forward one, and an exchange needs both ends.
+Index duration_of(const Schedules& all) {
+  const int stages = static_cast<int>(all.size());
+  std::vector<Index> clocks(stages);
+  for (std::size_t beat = 0; beat < all.front().size(); ++beat) {
+    for (int stage = 0; stage < stages; ++stage) {
+      if (const auto& action = all[stage][beat].action) clocks[stage] += action->forward ? 1 : 2;
+    }
+    const std::vector<Index> ready = clocks;
+    for (int stage = 0; stage < stages; ++stage) {
+      for (const Action& sent : all[stage][beat].sent) {
+        const int peer = (sent.chunk + (sent.forward ? 1 : -1)) % stages;
+        clocks[stage] = std::max(clocks[stage], ready[peer]);
+        clocks[peer] = std::max(clocks[peer], ready[stage]);
+      }
+    }
+  }
+  return std::ranges::max(clocks);
+}
+
 TEST(Pipeline, EveryScheduleIsSoundAndHasTheTextbookBubble) {
   for (int stages = 2; stages <= 6; ++stages) {
     for (int interleave = 1; interleave <= 3; ++interleave) {
       for (Index wanted = 1; wanted <= 20; ++wanted) {
-        SCOPED_TRACE(fmt::format("{} stages, {} chunks each, {} passes", stages, interleave, wanted));
+        SCOPED_TRACE(
+            fmt::format("{} stages, {} chunks each, {} passes", stages, interleave, wanted));
         const Layout layout = layout_of(stages, interleave);
         const Index passes = schedulable_passes(layout, wanted);
         Schedules training, scoring;
@@ -69,11 +91,12 @@ TEST(Pipeline, EveryScheduleIsSoundAndHasTheTextbookBubble) {
           expect_sound_stage(training.back(), layout, stage, passes);
           // Scoring has one slot, so an output must leave at once.
           for (const Beat& beat : scoring.back())
-            ASSERT_TRUE(beat.sent.empty() || (beat.action && beat.sent.front().pass == beat.action->pass));
+            ASSERT_TRUE(beat.sent.empty() ||
+                        (beat.action && beat.sent.front().pass == beat.action->pass));
         }
         expect_matching_messages(training, stages);
         expect_matching_messages(scoring, stages);
-        EXPECT_EQ(std::ssize(training.front()), 2 * (passes * interleave + stages - 1));
+        EXPECT_EQ(duration_of(training), 3 * (passes * interleave + stages - 1));
       }
     }
   }
