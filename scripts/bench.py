@@ -154,8 +154,9 @@ def variants_of(args: argparse.Namespace, case: str) -> dict[str, list[str]]:
     if case == "maskllm":
         return {f", draws = {n}": [f"maskllm.draws={n}", *PUBLISHED_WORK] for n in args.draws}
     lora = ["lora.rank=16", "lora.alpha=32", "lora.targets=all-linear", "lora.dropout=0"]
-    mixed = [*lora, "data.mock_lengths=mixed"]
-    return {"": {"lora": lora, "lora-mixed": mixed}.get(case, ["model.dropout=0"])}
+    if case == "lora":
+        return {"": lora, ", micro-batch 1": [*lora, "schedule.micro_batch=1"]}
+    return {"": [*lora, "data.mock_lengths=mixed"] if case == "lora-mixed" else ["model.dropout=0"]}
 
 
 def training_case(args: argparse.Namespace, case: str, shape: str) -> str:

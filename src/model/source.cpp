@@ -12,7 +12,7 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "model/config_reader.hpp"
 #include "model/families.hpp"
-#include "model/hub.hpp"
+#include "model/locate.hpp"
 #include "model/pieces.hpp"
 #include "model/source_tokenizer.hpp"
 
@@ -20,34 +20,6 @@ namespace llmtrain::model {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string how_to_fetch(const std::string& name) {
-  return "on a machine with a network, run: scripts/fetch.py " + name;
-}
-
-/// The file that a key names: itself, or `file_name` in the folder or Hub model that it names.
-fs::path locate(const deck::Schema& schema, std::string_view key, const std::string& value,
-                const std::string& file_name) {
-  if (fs::is_directory(value)) return fs::path(value) / file_name;
-  if (fs::exists(value)) return value;
-  if (const auto file = find_in_hub_cache(value, file_name)) return *file;
-  if (!is_hub_name(value))
-    schema.refuse(
-        key, fmt::format("there is no such file or folder; check the path, which counts from {}",
-                         fs::current_path().string()));
-  schema.refuse(key, fmt::format("there is no such folder, and {} has no {} of that name; {}",
-                                 hub_cache().string(), file_name, how_to_fetch(value)));
-}
-
-fs::path locate_tokenizer(const ModelOptions& options, const deck::Schema& schema,
-                          const fs::path& config_file) {
-  if (!options.tokenizer)
-    return config_file.empty() ? fs::path() : config_file.parent_path() / "tokenizer.json";
-  fs::path file = locate(schema, "model.tokenizer", *options.tokenizer, "tokenizer.json");
-  if (!fs::exists(file))
-    schema.refuse("model.tokenizer", "the folder has no tokenizer.json; name one that does");
-  return file;
-}
 
 std::optional<io::SafetensorsReader> open_weights(const ModelOptions& options,
                                                   const deck::Schema& schema,
@@ -151,51 +123,6 @@ DType checked_type(const io::StoredTensor& tensor, const std::vector<Index>& sha
 }
 
 }  // namespace
-
-void ModelOptions::declare(deck::Schema& schema) {
-  // A checkpoint guards the content behind these two paths, so the files may move.
-  schema.key("model.path", path)
-      .restart_may_change()
-      .derived_default("a model from sizes")
-      .help(
-          "A Hugging Face model folder, a Hub name that is in the local cache, or a configuration "
-          "file.");
-  schema.key("model.init", init)
-      .one_of({"pretrained", "random"})
-      .derived_default("'pretrained' with model.path, otherwise 'random'")
-      .help("Where the first weights come from.");
-  schema.key("model.tokenizer", tokenizer)
-      .restart_may_change()
-      .derived_default("the model's")
-      .help("The tokenizer.json, folder or Hub name of another tokenizer.");
-  schema.key("model.new_tokens", new_tokens)
-      .help(
-          "Special tokens to add to the tokenizer. Their rows of the embedding and the head start "
-          "at the mean of the others.");
-  schema.key("model.dropout", dropout)
-      .at_least(0)
-      .below(1)
-      .derived_default("0 for maskllm and lora, otherwise the model's")
-      .help("One rate for embeddings, attention and branches, in place of the model's own.");
-  sizes.declare(schema);
-}
-
-void ModelOptions::complete(const deck::Schema& schema) {
-  const std::optional<std::string> size_key = sizes.first_key();
-  if (!path.empty()) {
-    if (size_key)
-      schema.refuse(*size_key, "the model of model.path has its own sizes; remove one of the keys");
-    return;
-  }
-  if (!size_key) {
-    refuse("{}: there is no model; set model.path, or sizes such as model.width and model.layers",
-           schema.place("model.path"));
-  }
-  if (schema.given("model.init") && init != "random")
-    schema.refuse("model.init", "a model from sizes has no weights; remove the key");
-  init = "random";
-  config_from_sizes = sizes.complete(schema, locate_tokenizer(*this, schema, {}));
-}
 
 Source::Source(const ModelOptions& options, const deck::Schema& schema, std::uint64_t seed)
     : seed_(seed),

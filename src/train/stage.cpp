@@ -2,34 +2,10 @@
 
 #include <numeric>
 
-#include "llmtrain/core/console.hpp"
-#include "llmtrain/kernels/elementwise.hpp"
-
 namespace llmtrain::train {
 namespace {
 
 using parallel::Action;
-
-/// The next tokens of a sequence, of which only the last reaches the head.
-class Continuation final : public data::Rows {
- public:
-  Continuation(std::span<const std::int32_t> tokens, Index position)
-      : tokens_(tokens), position_(position) {}
-
-  void append(Index /*row*/, data::Batch& batch) const override {
-    batch.tokens.assign(tokens_.begin(), tokens_.end());
-    batch.targets = batch.tokens;
-    batch.loss_weights.assign(tokens_.size(), 0);
-    batch.loss_weights.back() = 1;
-    batch.positions.resize(tokens_.size());
-    std::iota(batch.positions.begin(), batch.positions.end(), position_);
-    batch.sequences = {{0, batch.size()}};
-  }
-
- private:
-  std::span<const std::int32_t> tokens_;
-  Index position_;
-};
 
 model::Capacity capacity_of(const parallel::Grid& grid, const Network::Shape& shape,
                             const Stage::Operands& operands) {
@@ -139,8 +115,8 @@ void Stage::load_batch(const data::Rows& data, Range rows) {
   context_->load(cut);
 }
 
-template <class Act>
-void Stage::follow_schedule(const Deal& deal, bool backward, const Act& act) {
+void Stage::follow_schedule(const Deal& deal, bool backward,
+                            const std::function<void(const Action&, Flight&)>& act) {
   Index loaded = -1;
   for (const parallel::Beat& beat :
        parallel::schedule_stage(layout_, rank_.grid.place.pipeline, deal.passes, backward)) {
@@ -194,154 +170,6 @@ void Stage::fetch(WorkingWeights& weights, Index layer) const {
     ids = blocks[layer].ids;
   }
   for (model::ParameterId id = ids.begin; id < ids.end; ++id) fetch_with_adapters(id);
-}
-
-void Stage::infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top) {
-  batch_.draw.reset();
-  const model::Pass pass{batch_, weights, peers_};
-  const Range layers = layout_.layers_of(chunk);
-  if (chunk == 0) fetch(weights, -1);
-  fetch(weights, layers.begin);
-  if (chunk == 0) decoder_.embed(pass, in);
-  model::BlockSlot slot = flight.saved.acquire(0);
-  for (Index layer = layers.begin; layer < layers.end; ++layer) {
-    if (layer + 1 < layers.end) fetch(weights, layer + 1);
-    slot.input = layer == layers.begin ? in : top;
-    decoder_.block(pass, layer, slot, top);
-  }
-}
-
-template <class AtHead>
-void Stage::infer_all(const Deal& deal, const AtHead& at_head) {
-  follow_schedule(deal, /*backward=*/false, [&](const Action& action, Flight& flight) {
-    infer(operands_.weights, action.chunk, flight, flight.saved.acquire(0).input, flight.top);
-    if (is_last(action.chunk)) fetch(operands_.weights, decoder_.config().layers);
-    at_head(is_last(action.chunk) ? flight.top : Tensor{});
-  });
-}
-
-void Stage::forward(model::Pass pass, int chunk, Flight& flight) {
-  WorkingWeights& weights = operands_.weights;
-  SavedActivations& saved = flight.saved;
-  const Range layers = layout_.layers_of(chunk);
-  pass.balance.loads = flight.loads_below;
-  if (chunk == 0) fetch(weights, -1);
-  fetch(weights, layers.begin);
-  if (chunk == 0) decoder_.embed(pass, saved.acquire(0).input);
-  if (chunk == 0 && flight.loads_below) rank_.device.run(kernels::Fill{flight.loads_below});
-  for (Index i = 0; i < layers.size(); ++i) {
-    const bool is_top = i + 1 == layers.size();
-    if (!is_top || is_last(chunk)) fetch(weights, layers.begin + i + 1);
-    decoder_.block(pass, layers.begin + i, saved.slot(i),
-                   is_top ? flight.top : saved.acquire(i + 1).input);
-    saved.forward_done(i, layers.size());
-  }
-}
-
-void Stage::predict(model::Pass pass, Flight& flight, const Update& update) {
-  pass.outcomes = room_for_outcomes();
-  std::optional<model::Teacher> teacher;
-  if (operands_.teacher != nullptr) {
-    fetch(*operands_.teacher, decoder_.config().layers);
-    teacher.emplace(model::Teacher{*operands_.teacher, flight.teacher,
-                                   static_cast<float>(objective_.distillation)});
-  }
-  decoder_.head(pass, flight.top, losses_, flight.top,
-                static_cast<float>(update.loss_scale / update.targets),
-                teacher ? &*teacher : nullptr);
-  if (!flight.all_loads) return;
-  rank_.device.copy(flight.loads_below, flight.all_loads, device::Stream::compute);
-  rank_.grid.context.reduce_rows(flight.all_loads);
-  rank_.grid.context.gather_rows(flight.all_loads);
-  rank_.grid.context.wait();
-}
-
-void Stage::backward(model::Pass pass, int chunk, Flight& flight, bool follows_forward) {
-  const Range layers = layout_.layers_of(chunk);
-  const auto is_needed = [&](Index layer) {
-    return layer >= layers.begin &&
-           pass.gradients->wants_any_before(decoder_.parameters().blocks[layer].ids.end);
-  };
-  pass.balance.loads = flight.all_loads;
-  for (Index layer = layers.end - 1; is_needed(layer); --layer) {
-    const model::BlockSlot& slot = flight.saved.acquire(layer - layers.begin);
-    fetch(operands_.weights, layer);
-    if (is_needed(layer - 1)) fetch(operands_.weights, layer - 1);
-    if (!follows_forward || layer + 1 < layers.end)  // otherwise the slot is intact
-      decoder_.recompute(pass, layer, slot, shape_.recompute);
-    decoder_.block_backward(pass, layer, slot, flight.top);
-    if (is_needed(layer - 1)) flight.saved.backward_done(layer - layers.begin);
-  }
-  if (chunk == 0) decoder_.embed_backward(pass, flight.top);
-}
-
-void Stage::train(const Update& update, Range rows, Totals& totals) {
-  const Deal dealt = deal(update.data, rows);
-  const auto routings =
-      static_cast<double>(decoder_.config().layers * update.rows.size() * shape_.seq_len);
-  const model::Pass pass{
-      batch_,
-      operands_.weights,
-      peers_,
-      operands_.gradients,
-      shape_.fp8,
-      {.terms = router_losses_,
-       .weight = static_cast<float>(update.loss_scale * objective_.router_loss / routings)}};
-  operands_.gradients->begin(dealt.passes);
-  rank_.device.run(kernels::Fill{losses_});
-  if (router_losses_) rank_.device.run(kernels::Fill{router_losses_});
-  const Flight* latest = nullptr;
-  follow_schedule(dealt, /*backward=*/true, [&](const Action& action, Flight& flight) {
-    if (action.forward && flight.teacher)
-      infer(*operands_.teacher, action.chunk, flight, flight.teacher, flight.teacher);
-    batch_.draw = {update.seed, update.step,
-                   (dealt.rows(action.pass).begin - update.rows.begin) * shape_.seq_len};
-    const bool follows_forward = std::exchange(latest, &flight) == &flight;
-    if (!action.forward) return backward(pass, action.chunk, flight, follows_forward);
-    forward(pass, action.chunk, flight);
-    if (is_last(action.chunk)) predict(pass, flight, update);
-  });
-  operands_.gradients->finish();
-  // All slices have the same terms.
-  totals.add("loss", losses_, 1 / update.targets / layout_.tensor);
-  if (router_losses_) totals.add("router_loss", router_losses_, 1 / routings / layout_.tensor);
-}
-
-void Stage::score(const data::Rows& data, Range rows, const std::string& label, Totals& totals) {
-  const Deal dealt = deal(data, rows);
-  Progress progress(label, dealt.passes * layout_.interleave());
-  totals.add("loss", losses_.first_rows(0));  // only the last stage has any
-  infer_all(dealt, [&](const Tensor& top) {
-    progress.advance(1);
-    if (!top) return;
-    rank_.device.run(kernels::Fill{losses_});
-    decoder_.head({.batch = batch_,
-                   .weights = operands_.weights,
-                   .peers = peers_,
-                   .outcomes = room_for_outcomes()},
-                  top, losses_);
-    totals.add("loss", losses_, 1.0 / layout_.tensor);
-  });
-}
-
-std::vector<float> Stage::next_logits(std::span<const std::int32_t> tokens, Index position) {
-  cache_->continue_at(position);
-  // Replicas take the same tokens, since sharded weights and experts need them all.
-  infer_all({Continuation(tokens, position),
-             {0, 1},
-             parallel::schedulable_passes(layout_, 1),
-             std::ssize(tokens)},
-            [&](const Tensor& top) {
-              if (top) decoder_.logits({batch_, operands_.weights, peers_}, top, logits_);
-            });
-  rank_.device.synchronize();
-  std::vector<float> logits(rank_.sharding.config().vocabulary);
-  if (decoder_.capacity().head && layout_.row_group(rank_.grid.place) == 0) {
-    std::ranges::copy(rank_.device.download(logits_),
-                      logits.begin() + rank_.sharding.slice().vocabulary.begin);
-  }
-  rank_.world().merge(std::as_writable_bytes(std::span(logits)));
-  return logits;
 }
 
 }  // namespace llmtrain::train

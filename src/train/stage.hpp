@@ -64,8 +64,8 @@ class Stage {
   [[nodiscard]] bool is_last(int chunk) const { return chunk + 1 == std::ssize(layout_.chunks); }
 
   /// Calls act(action, flight) for each of this stage's actions, with its micro-batch loaded.
-  template <class Act>
-  void follow_schedule(const Deal& deal, bool backward, const Act& act);
+  void follow_schedule(const Deal& deal, bool backward,
+                       const std::function<void(const parallel::Action&, Flight&)>& act);
   void load_batch(const data::Rows& data, Range rows);
   void exchange(const parallel::Beat& beat, const Deal& deal, bool training);
 
@@ -74,8 +74,7 @@ class Stage {
   /// A forward pass that keeps nothing but the chunk's output. `in` may be `top`.
   void infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top);
   /// Runs all chunks so, and calls at_head after each: with its output if it is the last.
-  template <class AtHead>
-  void infer_all(const Deal& deal, const AtHead& at_head);
+  void infer_all(const Deal& deal, const std::function<void(const Tensor&)>& at_head);
   void forward(model::Pass pass, int chunk, Flight& flight);
   void predict(model::Pass pass, Flight& flight, const Update& update);
   void backward(model::Pass pass, int chunk, Flight& flight, bool follows_forward);

@@ -69,8 +69,10 @@ def peaks(run):
     return [float(size) * 2**30 for size in re.findall(r"memory=([\d.]+)GiB", run.stdout)]
 
 
-def test_the_peak_is_just_under_the_plan_through_saves_restart_and_export(each_job):
+def test_the_peak_is_just_under_the_plan_through_saves_restart_and_export(each_job, recipe):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
+    if recipe == "lora":  # as much memory, so that the allowance for libraries stays a small part
+        sizes["num_hidden_layers"] = 16
     model = describe_model(each_job.folder / "wide", head_dim=64, **sizes)
     each_job.set({"model.path": model, "model.init": "random", "schedule.steps": 3})
     each_job.set({"validation.every": 1, "checkpoint.keep": 1})

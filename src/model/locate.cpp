@@ -1,0 +1,36 @@
+#include "model/locate.hpp"
+
+#include "model/hub.hpp"
+
+namespace llmtrain::model {
+
+namespace fs = std::filesystem;
+
+std::string how_to_fetch(const std::string& name) {
+  return "on a machine with a network, run: scripts/fetch.py " + name;
+}
+
+fs::path locate(const deck::Schema& schema, std::string_view key, const std::string& value,
+                const std::string& file_name) {
+  if (fs::is_directory(value)) return fs::path(value) / file_name;
+  if (fs::exists(value)) return value;
+  if (const auto file = find_in_hub_cache(value, file_name)) return *file;
+  if (!is_hub_name(value))
+    schema.refuse(
+        key, fmt::format("there is no such file or folder; check the path, which counts from {}",
+                         fs::current_path().string()));
+  schema.refuse(key, fmt::format("there is no such folder, and {} has no {} of that name; {}",
+                                 hub_cache().string(), file_name, how_to_fetch(value)));
+}
+
+fs::path locate_tokenizer(const ModelOptions& options, const deck::Schema& schema,
+                          const fs::path& config_file) {
+  if (!options.tokenizer)
+    return config_file.empty() ? fs::path() : config_file.parent_path() / "tokenizer.json";
+  fs::path file = locate(schema, "model.tokenizer", *options.tokenizer, "tokenizer.json");
+  if (!fs::exists(file))
+    schema.refuse("model.tokenizer", "the folder has no tokenizer.json; name one that does");
+  return file;
+}
+
+}  // namespace llmtrain::model
