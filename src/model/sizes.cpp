@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "llmtrain/data/tokenizer.hpp"
+#include "llmtrain/io/json.hpp"
 #include "model/config_reader.hpp"
 #include "model/families.hpp"
 
@@ -89,12 +90,18 @@ json defaults_for(const Sizes& sizes, const Family& family,
 }
 
 /// Null where there are none, since the family's own ids belong to another vocabulary.
-void add_special_tokens(json& fields, const std::optional<data::Tokenizer>& tokenizer) {
+void add_special_tokens(json& fields, const std::optional<data::Tokenizer>& tokenizer,
+                        const std::filesystem::path& its_config) {
   fields["bos_token_id"] = fields["eos_token_id"] = nullptr;
   if (!tokenizer) return;
   if (const auto start = tokenizer->start_tokens(); !start.empty())
     fields["bos_token_id"] = start.front();
-  if (const auto end = tokenizer->end_token()) fields["eos_token_id"] = *end;
+  if (const auto end = tokenizer->end_token()) {
+    fields["eos_token_id"] = *end;
+  } else if (exists(its_config)) {  // only there does GPT-2 name it
+    const auto listed = listed_end_tokens({io::read_json(its_config), its_config.string()});
+    if (!listed.empty()) fields["eos_token_id"] = listed.front();
+  }
 }
 
 /// Reads the fields as any config.json is read, but blames the deck.
@@ -153,7 +160,7 @@ std::string Sizes::complete(const deck::Schema& schema,
   });
   if (window == 0) fields[row.fields.at("window").key] = nullptr;
   if (row.add_implied != nullptr) row.add_implied(fields);
-  add_special_tokens(fields, tokenizer);
+  add_special_tokens(fields, tokenizer, tokenizer_file.parent_path() / "config.json");
 
   // Transformers asks this even of a Llama with a head size of its own.
   if (width.value() % heads.value() != 0)

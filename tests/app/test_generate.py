@@ -16,6 +16,7 @@ from harness import (
     describe_model,
     snapshot,
     tiny_job,
+    write_records,
 )
 
 from reference import Model
@@ -245,3 +246,22 @@ def test_text_that_cannot_be_written_is_an_error(tmp_path):
     job, _ = talker(tmp_path)
     with Path("/dev/full").open("w") as full:
         assert "cannot write to stdout" in generate(job, stdout=full, status=FAILED).stderr
+
+
+def test_a_model_tuned_on_eight_answers_stops_after_each(tmp_path):
+    # The end token is the padding token too, which must not keep it from being learnt.
+    model = copy_model("llama", tmp_path / "model", eos_token_id=52, pad_token_id=52)
+    (model / "generation_config.json").unlink()
+    write_tokenizer(model)
+    answers = dict(
+        zip("ABCDEFGH", ["no", "yes", "red", "blue", "one", "two", "cat", "horse"], strict=True)
+    )
+    records = [{"prompt": f"Q{key}", "completion": text} for key, text in answers.items()]
+    write_records(tmp_path / "pairs.jsonl", records)
+    job = Job(tmp_path, {"run.recipe": "lora", "model.path": model, "data.files": "pairs.jsonl"})
+    job.set({"data.split": [1, 0, 0], "data.seq_len": 64, "schedule.global_batch": 1})
+    job.set({"schedule.steps": 400, "schedule.lr": 0.01, "lora.targets": ["all-linear", "lm_head"]})
+    job.train()
+    for record in records:
+        run = job.call("generate", f"generate.prompt={record['prompt']}")
+        assert (run.stdout, statistics(run)["stopped"]) == (record["completion"], "end_token")

@@ -1,6 +1,7 @@
 """Without model.path, size keys describe the model."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -153,6 +154,14 @@ def test_the_tokenizer_gives_the_vocabulary_and_the_special_tokens(job, name, st
     ids = tokenizer["model"]["vocab"] | {t["content"]: t["id"] for t in tokenizer["added_tokens"]}
     assert config["vocab_size"] == (max(ids.values()) // 64 + 1) * 64
     assert (config["bos_token_id"], config["eos_token_id"]) == (start, ids[end])
+
+
+def test_the_end_token_may_be_named_only_by_the_tokenizers_model(job):
+    folder = shutil.copytree(TOKENIZERS / "byte-level", job.folder / "other")
+    (folder / "tokenizer_config.json").write_text("{}")
+    (folder / "config.json").write_text('{"eos_token_id": 7}')
+    job.set(UNSCORED | {"model.vocabulary": None, "model.tokenizer": folder})
+    assert read_config(job.train().export)["eos_token_id"] == 7
 
 
 def test_nothing_is_taken_from_the_working_folder(job):
