@@ -51,9 +51,9 @@ class Timetable {
         stages_(layout.pipeline),
         chunks_(static_cast<int>(layout.chunks.size())),
         done_(2 * passes * chunks_) {
-    std::vector<std::vector<Action>> orders;
+    std::vector<std::vector<Action>> orders(stages_);
     for (int each = 0; each < stages_; ++each)
-      orders.push_back(order_of(layout, each, passes, backward));
+      orders[each] = order_of(layout, each, passes, backward);
     std::vector<std::size_t> next(stages_);
     // Interleaved stages form a ring, where any beat that mixed the two directions would last as
     // long as a backward action. In a chain, neighbours gain by taking opposite turns.

@@ -109,7 +109,7 @@ class CostModel::Estimate {
         bytes_(real(size_of(plan.shape.type))) {
     // Scoring has no batch, and usually rows in plenty.
     const Index rows =
-        model.trains_ ? plan.shape.gradient_rows : 16 * layout_.ranks() * plan.shape.rows;
+        model.trains_ ? plan.shape.gradient_rows : 16 * plan.shape.rows * layout_.ranks();
     const Index passes = passes_for(layout_, rows, plan.shape.rows);
     gradients_ = real(model.batch_) / real(rows);
     passes_ = real(passes);

@@ -65,7 +65,10 @@ void Orthogonaliser::run(const std::function<Tensor(model::ParameterId)>& own) {
   const parallel::Layout& layout = rank_.grid.layout;
   const parallel::Channel& world = rank_.grid.world;
   for (const std::vector<Task>& round : rounds_) {
-    std::vector<parallel::Message> given, returned, collected, dealt;
+    std::vector<parallel::Message> given;
+    std::vector<parallel::Message> returned;
+    std::vector<parallel::Message> collected;
+    std::vector<parallel::Message> dealt;
     const auto add = [](auto& messages, int peer, const Tensor& tensor, Index first_row,
                         Range rows) {
       if (!rows.empty()) messages.push_back({peer, tensor.row_range(rows.shifted(-first_row))});

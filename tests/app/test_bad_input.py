@@ -207,7 +207,7 @@ def too_little_data(job):
 
 def no_target_with_loss(job):
     write_ids(job.folder / "train.jsonl", random_ids(99), np.zeros(99, bool))
-    return "train.jsonl", "carries loss", "keep the labels"
+    return "train.jsonl", "carries loss", "mark the tokens to learn"
 
 
 def empty_validation_share(job):

@@ -223,7 +223,7 @@ def test_only_generate_refuses_an_unknown_decoder(tmp_path):
     ("overrides", "naming"),
     [
         (["generate.prompt="], ["the prompt is empty"]),
-        (["generate.prompt_file=latin.txt"], ["generate.prompt is set too"]),
+        (["generate.prompt=a", "generate.prompt_file=latin.txt"], ["generate.prompt is set too"]),
         (["generate.prompt=", "generate.prompt_file=absent.txt"], ["absent.txt"]),
         (["generate.prompt=", "generate.prompt_file=latin.txt"], ["latin.txt", "not UTF-8"]),
         (["generate.top_k=5"], ["generate.top_k", "greedy"]),

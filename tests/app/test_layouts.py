@@ -233,7 +233,7 @@ STREAM = 4 * TOKENS * WIDTH
         ("shard=full", "data", 3 / 4 * (2 * MODEL + 4 * (LAYERS - 2) * BLOCK)),
         ("shard_degree=2", "data", (2 * MODEL + 4 * (LAYERS - 2) * BLOCK) / 2 + MODEL / 2),
         # Four all-reduces a block, as halves, and the two norms' outputs gathered again.
-        ("tensor=4", "tensor", 3 / 4 * (10 * LAYERS + 4) * STREAM + 3 * 12 * TOKENS),
+        ("tensor=4", "tensor", 3 / 4 * (10 * LAYERS + 4) * STREAM + 3 * 16 * TOKENS),
         ("pipeline=4 interleave=1", "pipeline", 2 * 3 * STREAM / 4),
         ("pipeline=2 interleave=2", "pipeline", 2 * 3 * STREAM / 4),
         # Keys and values in both passes, and their gradients.

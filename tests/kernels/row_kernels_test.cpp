@@ -26,6 +26,8 @@ double activate(Activation function, double x) {
       return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
     case Activation::silu:
       return x / (1 + std::exp(-x));
+    case Activation::squared_relu:
+      return x > 0 ? x * x : 0;
     case Activation::relu:
       break;
   }
@@ -34,9 +36,11 @@ double activate(Activation function, double x) {
 
 TEST_P(Rows, GatedActivationsAndTheirSlopesMatchTheFormulas) {
   constexpr Index width = 37;
-  for (const Activation function :
-       {Activation::gelu, Activation::gelu_tanh, Activation::silu, Activation::relu}) {
-    for (const double spread : {1.5, 50.0}) {  // far enough for exp to overflow, but not fp16
+  for (const Activation function : {Activation::gelu, Activation::gelu_tanh, Activation::silu,
+                                    Activation::relu, Activation::squared_relu}) {
+    // Far enough for exp to overflow, but not fp16.
+    const double far = function == Activation::squared_relu ? 8 : 50;
+    for (const double spread : {1.5, far}) {
       const Activate forward{function, random(3, 2 * width, type(), spread),
                              empty(3, width, type())};
       const ActivateBackward backward{function, forward.in, random(3, width, type()),

@@ -108,7 +108,8 @@ TEST_P(CollectivesOnRanks, ReduceIntoEachShare) {
       device->upload(pattern({0, rows}, columns, world.rank() == 0 ? 1 : 2), matrix);
       on_network([&] { collectives->reduce_rows(matrix); });
       const Range own = world.share({0, rows});
-      EXPECT_TRUE(device->download(matrix.row_range(own)) == pattern(own, columns, 2 * world.size() - 1))
+      EXPECT_TRUE(device->download(matrix.row_range(own)) ==
+                  pattern(own, columns, 2 * world.size() - 1))
           << rows << " rows";
     }
   }

@@ -17,7 +17,8 @@ Layout layout_of(int stages, int interleave) {
 void expect_matching_messages(const Schedules& all, int stages) {
   using Letter = std::tuple<bool, Index, int>;  // its direction, pass and source
   for (std::size_t beat = 0; beat < all.front().size(); ++beat) {
-    std::map<std::pair<int, int>, std::vector<Letter>> sent, received;
+    std::map<std::pair<int, int>, std::vector<Letter>> sent;
+    std::map<std::pair<int, int>, std::vector<Letter>> received;
     for (int stage = 0; stage < stages; ++stage) {
       for (const auto& [forward, pass, chunk, slot] : all[stage][beat].sent)
         sent[{stage, (chunk + (forward ? 1 : -1)) % stages}].emplace_back(forward, pass, chunk);
@@ -33,7 +34,8 @@ void expect_matching_messages(const Schedules& all, int stages) {
 /// Each action runs once, with its input there, in a slot that no other micro-batch has.
 void expect_sound_stage(const std::vector<Beat>& beats, const Layout& layout, int stage,
                         Index passes) {
-  std::set<std::tuple<bool, Index, int>> arrived, done;
+  std::set<std::tuple<bool, Index, int>> arrived;
+  std::set<std::tuple<bool, Index, int>> done;
   std::map<int, std::pair<Index, int>> occupants;
   for (const Beat& beat : beats) {
     if (beat.action) {
@@ -84,7 +86,8 @@ TEST(Pipeline, EveryScheduleIsSoundAndHasTheTextbookBubble) {
             fmt::format("{} stages, {} chunks each, {} passes", stages, interleave, wanted));
         const Layout layout = layout_of(stages, interleave);
         const Index passes = schedulable_passes(layout, wanted);
-        Schedules training, scoring;
+        Schedules training;
+        Schedules scoring;
         for (int stage = 0; stage < stages; ++stage) {
           training.push_back(schedule_stage(layout, stage, passes, true));
           scoring.push_back(schedule_stage(layout, stage, passes, false));

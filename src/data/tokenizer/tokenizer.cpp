@@ -103,6 +103,7 @@ class Encoder::State {
       return std::reduce(widths.begin(), widths.end());
     };
     std::vector<Index> places;
+    places.reserve(borders.size());
     Index sum = 0;
     Index previous = segment.begin;
     for (const Index border : borders)

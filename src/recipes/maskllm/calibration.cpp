@@ -31,7 +31,8 @@ Calibration::Calibration(const train::Context& context, const Options& options,
     widest = std::max(widest, std::min(step, matrix.columns));
     Range{0, matrix.columns}.for_each_piece(step, [&](Range rows) {
       const Range columns{rows.begin, off_diagonal ? matrix.columns : rows.end};
-      bands_.push_back({site_of(matrix), rows, columns, memory.take(DType::f64, rows.size() * columns.size(), 1)});
+      bands_.push_back({site_of(matrix), rows, columns,
+                        memory.take(DType::f64, rows.size() * columns.size(), 1)});
     });
   }
   for (int worker = 0; worker < context.device.workers(); ++worker)
@@ -58,7 +59,8 @@ Index Calibration::begin(const data::TrainingRows& data) {
     band.columns.for_each_piece(tile_size(context_.device), [&](Range columns) {
       const Index first = band.rows.size() * (columns.begin - band.columns.begin);
       const Tensor room = band.sum.row_range({first, band.sum.rows});
-      tiles_.push_back({band.site, band.rows, columns, room.reshaped(band.rows.size(), columns.size())});
+      tiles_.push_back(
+          {band.site, band.rows, columns, room.reshaped(band.rows.size(), columns.size())});
     });
   }
   data_ = &data;
