@@ -55,7 +55,7 @@ class Definition final : public train::RecipeDefinition {
     return selection_->adapters;
   }
 
-  [[nodiscard]] bool exports_model() const override { return options_.merge.value_or(false); }
+  [[nodiscard]] bool exports_model() const override { return options_.merge; }
 
   [[nodiscard]] train::Objective objective() const override { return objective_; }
 
