@@ -158,7 +158,7 @@ void ParallelOptions::declare(deck::Schema& schema) {
   schema.key("parallel.timeout_minutes", timeout_minutes)
       .above(0)
       .restart_may_change()
-      .help("End the job if a collective between GPUs has run so long.");
+      .help("End the job if a rank has waited so long for one that is dead or stalled.");
 }
 
 void MemoryOptions::declare(deck::Schema& schema) {
@@ -198,6 +198,17 @@ void CheckpointOptions::declare(deck::Schema& schema) {
       .restart_may_change()
       .derived_default("the newest")
       .help("The checkpoint that eval, generate and export use, or that run.from starts from.");
+  schema.key("checkpoint.source", source)
+      .one_of({"auto", "snapshot", "live"})
+      .restart_may_change()
+      .help(
+          "What is written while training goes on: a copy in host memory, or the state itself, "
+          "for which the next optimiser step waits. 'auto' copies where there is room.");
+  schema.key("checkpoint.stripe_mib", stripe_mib)
+      .at_least(0)
+      .at_most(4096)
+      .restart_may_change()
+      .help("Start each array of this size or more at a multiple of it in the file; 0 packs them.");
 }
 
 void ValidationOptions::declare(deck::Schema& schema) {

@@ -4,6 +4,7 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
+#include "llmtrain/parallel/interruption.hpp"
 #include "train/stage.hpp"
 
 namespace llmtrain::train {
@@ -58,11 +59,9 @@ void Stage::infer_all(const Deal& deal, const std::function<void(const Tensor&)>
 }
 
 void Stage::score(const data::Rows& data, Range rows, const std::string& label, Totals& totals) {
-  const Deal dealt = deal(data, rows);
-  Progress progress(label, dealt.passes * layout_.interleave());
+  Progress progress(label, rows.size());
   totals.add("loss", losses_.first_rows(0));  // only the last stage has any
-  infer_all(dealt, [&](const Tensor& top) {
-    progress.advance(1);
+  const auto add_losses = [&](const Tensor& top) {
     if (!top) return;
     rank_.device.run(kernels::Fill{losses_});
     decoder_.head({.batch = batch_,
@@ -71,6 +70,16 @@ void Stage::score(const data::Rows& data, Range rows, const std::string& label, 
                    .outcomes = room_for_outcomes()},
                   top, losses_);
     totals.add("loss", losses_, 1.0 / layout_.tensor);
+  };
+  // Few enough to notice a request to stop, and enough to keep a pipeline full.
+  const Index passes_per_round = Index{8} * layout_.pipeline;
+  const parallel::InterruptiblePhase phase(rank_.world());
+  rows.for_each_piece(passes_per_round * shape_.rows * layout_.row_groups(), [&](Range round) {
+    infer_all(deal(data, round), add_losses);
+    if (round.end == rows.end) return;
+    rank_.device.synchronize();
+    progress.advance(round.size());
+    phase.check();
   });
 }
 

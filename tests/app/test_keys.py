@@ -272,6 +272,8 @@ def link_speed(key, ranks):
 
 # The files whose tests give these keys a value and see its effect.
 ELSEWHERE = {
+    "test_checkpoints.py": "checkpoint.source checkpoint.stripe_mib",
+    "test_faults.py": "parallel.timeout_minutes",
     "test_blends.py": "data.weights data.valid_weights data.test_files data.test_weights",
     "test_branches.py": "run.from",
     "test_documents.py": "data.reset_positions data.reset_attention data.mask_end_loss "
@@ -291,9 +293,6 @@ ELSEWHERE = {
     "model.attention_bias model.mlp_bias model.window model.norm_epsilon "
     "model.initial_deviation model.experts model.experts_per_token",
 }
-
-# Only NCCL reads it. The deadline that it sets is tested with the watchdog, in tests/parallel.
-NEEDS_TWO_GPUS = ["parallel.timeout_minutes"]
 
 SCENARIOS = {
     "run.deterministic": run_deterministic,
@@ -316,7 +315,7 @@ def test_every_key_and_recipe_has_a_case():
     reference = llmtrain("keys").stdout
     keys = re.findall(r"^  (\w+\.\w+) \(", reference, re.MULTILINE)
     elsewhere = {key: file for file, names in ELSEWHERE.items() for key in names.split()}
-    assert sorted(keys) == sorted([*CASES, *SCENARIOS, *elsewhere, *NEEDS_TWO_GPUS])
+    assert sorted(keys) == sorted([*CASES, *SCENARIOS, *elsewhere])
     for key, file in elsewhere.items():
         assert key.split(".")[1] in (ROOT / "tests/app" / file).read_text()
     assert re.findall(r"'(\w+)'", re.search(r"run\.recipe \([^)]*", reference)[0]) == RECIPES

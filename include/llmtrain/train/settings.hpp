@@ -72,6 +72,8 @@ struct CheckpointOptions {
   Index keep = 2;
   Index keep_every = 0;
   std::optional<Index> step;
+  std::string source = "auto";
+  Index stripe_mib = 0;
 
   void declare(deck::Schema& schema);
 };
