@@ -93,6 +93,7 @@ std::vector<Tensor> Optimizer::idle_memory() const {
 }
 
 void Optimizer::clear_moments() const {
+  before_change_();
   for (const Trained& array : arrays_) {
     rank_.device.run(kernels::Fill{array.mean});
     rank_.device.run(kernels::Fill{array.variance});
@@ -144,6 +145,7 @@ void Optimizer::step(const Update& update, const std::vector<Gradient>& gradient
   }
   rank_.grid.world.sum(total_squares_);
   rank_.grid.world.wait();
+  before_change_();
   for (std::size_t i = 0; i < arrays_.size(); ++i) {
     if (!uses_muon(arrays_[i].treatment)) gradients[i].apply(step_of(i, update));
   }

@@ -67,6 +67,9 @@ class Optimizer {
   /// The values, and the moments where there are any: what a checkpoint holds.
   [[nodiscard]] std::vector<StateArray> state() const;
 
+  /// `wait` is called before anything that changes the state is queued.
+  void guard_state(std::function<void()> wait) { before_change_ = std::move(wait); }
+
   /// The moments that lie on the device. Anyone may use them until clear_moments().
   [[nodiscard]] std::vector<Tensor> idle_memory() const;
   void clear_moments() const;
@@ -103,6 +106,7 @@ class Optimizer {
   std::vector<StateArray> held_;
   Tensor total_squares_;
   std::unique_ptr<Orthogonaliser> muon_;
+  std::function<void()> before_change_ = [] {};
 };
 
 }  // namespace llmtrain::train
