@@ -1,5 +1,9 @@
 #include "llmtrain/device/device.hpp"
 
+#include <fstream>
+
+#include <unistd.h>
+
 #include "device/address.hpp"
 #include "llmtrain/core/console.hpp"
 
@@ -7,6 +11,9 @@ namespace llmtrain::device {
 namespace {
 
 [[noreturn]] void reject_work() { fail("work was given to a device that cannot run it"); }
+
+/// Gives time() its name in a profile.
+struct Communication {};
 
 class Counter final : public Device {
  public:
@@ -70,10 +77,24 @@ void Device::for_each_task(Index count, const std::function<void(Index, int)>& t
   for (Index i = 0; i < count; ++i) task(i, 0);
 }
 
+Index Device::bytes_in_use() const {
+  Index mapped_pages = 0;
+  Index resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  return resident_pages * sysconf(_SC_PAGESIZE);
+}
+
+double Device::now() {
+  static const Stopwatch clock;
+  return clock.seconds();
+}
+
 void Device::time(double& seconds, const std::function<void()>& work) const {
-  const Stopwatch clock;
+  if (observer_ != nullptr) observer_->begin(typeid(Communication));
+  stamp([&seconds](double begun) { seconds -= begun; });
   work();
-  seconds += clock.seconds();
+  stamp([&seconds](double ended) { seconds += ended; });
+  if (observer_ != nullptr) observer_->end();
 }
 
 void Device::upload(std::span<const float> values, Tensor tensor) const {

@@ -1,7 +1,6 @@
 #include <cstdlib>
 #include <deque>
 
-#include "llmtrain/core/console.hpp"
 #include "llmtrain/device/device.hpp"
 
 namespace llmtrain::device {
@@ -37,11 +36,8 @@ class Rehearsal final : public Device {
     line(stream).pending.push_back({event, {}});
   }
 
-  void time(double& seconds, const std::function<void()>& work) const override {
-    const auto clock = std::make_shared<Stopwatch>();
-    defer([clock] { *clock = {}; });
-    work();
-    defer([clock, &seconds] { seconds += clock->seconds(); });
+  void stamp(const std::function<void(double)>& take) const override {
+    defer([take] { take(now()); });
   }
 
   void synchronize() const override {

@@ -106,6 +106,11 @@ void OptimizerOptions::declare(deck::Schema& schema) {
       .help(
           "The type of AdamW's moments. 'bf16' halves their memory, and rounds them "
           "stochastically.");
+  schema.key("optimizer.nonfinite_limit", nonfinite_limit)
+      .at_least(1)
+      .at_most(100)
+      .restart_may_change()
+      .help("End the job once so many of 100 updates had a loss or gradient that is not finite.");
 }
 
 void ParallelOptions::declare(deck::Schema& schema) {
@@ -275,6 +280,7 @@ void Settings::declare(deck::Schema& schema) {
   memory.declare(schema);
   checkpoint.declare(schema);
   validation.declare(schema);
+  log.declare(schema);
   generate.declare(schema);
 }
 

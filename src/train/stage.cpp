@@ -97,6 +97,7 @@ Stage::Deal Stage::deal(const data::Rows& data, Range rows) const {
 }
 
 void Stage::load_batch(const data::Rows& data, Range rows) {
+  rank_.device.enter_phase("data");
   host_batch_.clear();
   std::vector<Range> bounds;
   std::vector<std::int32_t> places;

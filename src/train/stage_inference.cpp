@@ -36,6 +36,7 @@ class Continuation final : public data::Rows {
 }  // namespace
 
 void Stage::infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top) {
+  rank_.device.enter_phase("forward");
   batch_.draw.reset();
   const model::Pass pass{batch_, weights, peers_};
   const Range layers = layout_.layers_of(chunk);

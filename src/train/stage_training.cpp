@@ -11,6 +11,7 @@ void Stage::forward(model::Pass pass, int chunk, Flight& flight) {
   WorkingWeights& weights = operands_.weights;
   SavedActivations& saved = flight.saved;
   const Range layers = layout_.layers_of(chunk);
+  rank_.device.enter_phase("forward");
   pass.balance.loads = flight.loads_below;
   if (chunk == 0) fetch(weights, -1);
   fetch(weights, layers.begin);
@@ -26,6 +27,7 @@ void Stage::forward(model::Pass pass, int chunk, Flight& flight) {
 }
 
 void Stage::predict(model::Pass pass, Flight& flight, const Update& update) {
+  rank_.device.enter_phase("head");
   pass.outcomes = room_for_outcomes();
   std::optional<model::Teacher> teacher;
   if (operands_.teacher != nullptr) {
@@ -49,6 +51,7 @@ void Stage::backward(model::Pass pass, int chunk, Flight& flight, bool follows_f
     return layer >= layers.begin &&
            pass.gradients->wants_any_before(decoder_.parameters().blocks[layer].ids.end);
   };
+  rank_.device.enter_phase("backward");
   pass.balance.loads = flight.all_loads;
   for (Index layer = layers.end - 1; is_needed(layer); --layer) {
     const model::BlockSlot& slot = flight.saved.acquire(layer - layers.begin);

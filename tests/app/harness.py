@@ -262,7 +262,7 @@ class Run:
 
     def history(self):
         """The series of the log that depend on neither the clock nor the layout."""
-        other = re.compile("second|tflops|mfu|bytes_sent|gpu_")
+        other = re.compile("second|tflops|mfu|bytes_sent|gpu_|memory_|_rank|restarts/")
         return {name: values for name, values in self.log().items() if not other.search(name)}
 
     def saved_steps(self):

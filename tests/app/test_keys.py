@@ -284,6 +284,9 @@ ELSEWHERE = {
     "generate.temperature generate.top_k generate.top_p",
     "test_layouts.py": "parallel.tensor parallel.pipeline parallel.context parallel.expert "
     "parallel.interleave parallel.stage_layers parallel.shard parallel.shard_degree",
+    "test_log_formats.py": "log.json_lines log.tensorboard",
+    "test_monitoring.py": "log.tensors_every log.profile_at log.profile_updates log.profile_ranks "
+    "optimizer.nonfinite_limit",
     "test_lora.py": "lora.bias lora.full lora.tokens lora.adapter model.new_tokens",
     "test_schedules.py": "run.keep_schedule schedule.cooldown_steps schedule.decay_steps "
     "schedule.warmup_fraction schedule.plateau_fraction",

@@ -8,6 +8,8 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <typeinfo>
 #include <vector>
 
 #include "llmtrain/core/tensor.hpp"
@@ -45,6 +47,15 @@ struct Event {
 using BytesByUse = std::map<std::string, Index>;
 Index total_bytes(const BytesByUse& bytes);
 
+/// Hears of work as it is queued. Operations may come from several threads at once.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual void enter_phase(std::string_view name) = 0;
+  virtual void begin(const std::type_info& operation) = 0;
+  virtual void end() = 0;
+};
+
 /// Memory, and streams of work. No member waits for queued work unless it says so.
 class Device {
  public:
@@ -65,15 +76,15 @@ class Device {
     return bytes_by_use_.at(static_cast<std::size_t>(memory));
   }
   [[nodiscard]] Index allocated_bytes(Memory memory = Memory::device) const;
+  /// As the system counts them, with what libraries hold.
+  [[nodiscard]] virtual Index bytes_in_use() const;
 
   /// Queues an operation on the compute stream.
   template <class Operation>
   void run(const Operation& operation) const {
-#ifdef LLMTRAIN_WITH_CUDA
-    if (const CudaQueue* queue = cuda_queue(Stream::compute)) return operation.run(*queue);
-#endif
-    if (kind_ == Kind::cpu) return operation.run(HostQueue{});
-    defer([operation] { operation.run(HostQueue{}); });
+    if (observer_ != nullptr) observer_->begin(typeid(Operation));
+    dispatch(operation);
+    if (observer_ != nullptr) observer_->end();
   }
 
   /// How many tasks for_each_task runs at once.
@@ -104,9 +115,24 @@ class Device {
   virtual void wait(Stream /*stream*/, Event /*event*/) const {}
   void order(Stream first, Stream then) const { wait(then, record(first)); }
 
-  /// Adds to `seconds` how long the compute stream takes over what `work` queues. The sum is
-  /// complete after the next synchronize().
-  virtual void time(double& seconds, const std::function<void()>& work) const;
+  /// Seconds on the host's steady clock.
+  [[nodiscard]] static double now();
+  /// Tells `take` when, on that clock, the compute stream reached this point. That happens by the
+  /// end of the next synchronize().
+  virtual void stamp(const std::function<void(double)>& take) const { take(now()); }
+  /// Adds to `seconds` how long the compute stream waits for the communication that `work` queues.
+  /// The sum is complete after the next synchronize().
+  void time(double& seconds, const std::function<void()>& work) const;
+
+  /// Null for none.
+  void set_observer(Observer* observer) { observer_ = observer; }
+  /// What is queued from here on belongs to this phase of an update; see train/timeline.hpp.
+  void enter_phase(std::string_view name) const {
+    if (observer_ != nullptr) observer_->enter_phase(name);
+  }
+  /// Nested ranges for NVIDIA's profilers.
+  virtual void push_range(const std::string& /*name*/) const {}
+  virtual void pop_range() const {}
 
   /// Waits for all streams.
   virtual void synchronize() const = 0;
@@ -130,6 +156,15 @@ class Device {
   static std::vector<std::span<std::byte>> bytes_of(std::span<const Tensor> tensors);
 
  private:
+  template <class Operation>
+  void dispatch(const Operation& operation) const {
+#ifdef LLMTRAIN_WITH_CUDA
+    if (const CudaQueue* queue = cuda_queue(Stream::compute)) return operation.run(*queue);
+#endif
+    if (kind_ == Kind::cpu) return operation.run(HostQueue{});
+    defer([operation] { operation.run(HostQueue{}); });
+  }
+
   /// Null when memory is exhausted.
   virtual void* reserve(const std::string& use, Index bytes, Memory memory) = 0;
   /// Has `fill` produce the bytes of some rows, and queues their copy into the tensor.
@@ -139,6 +174,7 @@ class Device {
 
   Kind kind_;
   std::array<BytesByUse, 2> bytes_by_use_;
+  Observer* observer_ = nullptr;
 };
 
 std::unique_ptr<Device> open_host();

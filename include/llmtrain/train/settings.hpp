@@ -8,6 +8,7 @@
 #include "llmtrain/data/corpus.hpp"
 #include "llmtrain/deck/schema.hpp"
 #include "llmtrain/model/source.hpp"
+#include "llmtrain/train/log_options.hpp"
 #include "llmtrain/train/schedule.hpp"
 
 namespace llmtrain::train {
@@ -40,6 +41,7 @@ struct OptimizerOptions {
   double weight_decay = 0.1;
   double clip = 1;
   std::string moments = "fp32";
+  Index nonfinite_limit = 3;
 
   void declare(deck::Schema& schema);
 };
@@ -108,6 +110,7 @@ struct Settings {
   MemoryOptions memory;
   CheckpointOptions checkpoint;
   ValidationOptions validation;
+  LogOptions log;
   GenerateOptions generate;
 
   void declare(deck::Schema& schema);

@@ -1,4 +1,4 @@
-#include <deque>
+#include <nvtx3/nvToolsExt.h>
 
 #include "device/address.hpp"
 #include "device/cuda/queue.hpp"
@@ -55,6 +55,8 @@ class Cuda final : public Device {
       staging = {
           allocate("libraries", DType::f32, staging_bytes / sizeof(float), 1, Memory::pinned),
           make_event()};
+    anchor_ = make_event(cudaEventDefault);
+    drop_anchor();
   }
 
   ~Cuda() override {
@@ -88,26 +90,32 @@ class Cuda final : public Device {
             "cudaStreamWaitEvent");
   }
 
-  void time(double& seconds, const std::function<void()>& work) const override {
-    if (running_timers_ == timers_.size())
-      timers_.push_back({make_event(cudaEventDefault), make_event(cudaEventDefault)});
-    Timer& timer = timers_[running_timers_++];
-    timer.seconds = &seconds;
-    cudaStream_t stream = line(Stream::compute).queue.stream;
-    check(cudaEventRecord(timer.begun.get(), stream), "cudaEventRecord");
-    work();
-    check(cudaEventRecord(timer.ended.get(), stream), "cudaEventRecord");
+  void stamp(const std::function<void(double)>& take) const override {
+    if (takers_.size() == stamps_.size()) stamps_.push_back(make_event(cudaEventDefault));
+    record_time(stamps_[takers_.size()]);
+    takers_.push_back(take);
   }
 
   void synchronize() const override {
     for (const Stream stream : all_streams) host_waits_for(stream);
-    for (; running_timers_ > 0; --running_timers_) {
-      const Timer& timer = timers_[running_timers_ - 1];
+    for (std::size_t i = 0; i < takers_.size(); ++i) {
       float milliseconds = 0;
-      check(cudaEventElapsedTime(&milliseconds, timer.begun.get(), timer.ended.get()),
+      check(cudaEventElapsedTime(&milliseconds, anchor_.get(), stamps_[i].get()),
             "cudaEventElapsedTime");
-      *timer.seconds += milliseconds / 1000;
+      takers_[i](anchored_at_ + milliseconds / 1000.0);
     }
+    takers_.clear();
+    drop_anchor();
+  }
+
+  void push_range(const std::string& name) const override { nvtxRangePushA(name.c_str()); }
+  void pop_range() const override { nvtxRangePop(); }
+
+  [[nodiscard]] Index bytes_in_use() const override {
+    std::size_t available = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&available, &total), "cudaMemGetInfo");
+    return static_cast<Index>(total - available);
   }
 
   void on_host(Tensor tensor, Access access, const HostWork& work) const override {
@@ -135,16 +143,21 @@ class Cuda final : public Device {
     Owned<cudaEvent_t> copied{nullptr, cudaEventDestroy};
   };
 
-  struct Timer {
-    Owned<cudaEvent_t> begun, ended;
-    double* seconds = nullptr;
-  };
-
   [[nodiscard]] Line& line(Stream stream) const {
     return lines_.at(static_cast<std::size_t>(stream));
   }
   [[nodiscard]] cudaEvent_t handle_of(Event event) const {
     return line(event.stream).events[event.number % events_per_stream].get();
+  }
+
+  void record_time(const Owned<cudaEvent_t>& event) const {
+    check(cudaEventRecord(event.get(), line(Stream::compute).queue.stream), "cudaEventRecord");
+  }
+
+  /// An idle stream passes an event at once, which ties the GPU's clock to the host's.
+  void drop_anchor() const {
+    record_time(anchor_);
+    anchored_at_ = now();
   }
 
   void host_waits_for(Stream stream) const {
@@ -208,8 +221,10 @@ class Cuda final : public Device {
   mutable std::array<Line, all_streams.size()> lines_;
   mutable std::array<Staging, 8> staging_;
   mutable std::size_t uploads_ = 0;
-  mutable std::deque<Timer> timers_;
-  mutable std::size_t running_timers_ = 0;
+  Owned<cudaEvent_t> anchor_{nullptr, cudaEventDestroy};
+  mutable double anchored_at_ = 0;
+  mutable std::vector<Owned<cudaEvent_t>> stamps_;
+  mutable std::vector<std::function<void(double)>> takers_;  ///< of the first so many stamps
   std::vector<void*> device_blocks_;
   std::vector<void*> pinned_blocks_;
 };
