@@ -63,6 +63,7 @@ std::string fingerprint_of(const Source& source, const std::string& content,
       has_records ? fmt::format("{}\n{}\n{}", fields.text, fields.prompt, fields.completion) : "";
   facts += encoding.text ? fmt::format("\n{}\n{}", encoding.text->end_token, text_fields)
                          : fmt::format("\n{}\n{}", fields.ids, fields.labels);
+  if (fields.keeps_all) facts += "\nall fields";
   return format_hash(hash_text(facts));
 }
 

@@ -57,7 +57,8 @@ DatasetBuilder::DatasetBuilder(const fs::path& scratch_folder, Index vocabulary_
       ids_(scratch_folder / fmt::format("tokens-{}", ranks.rank())),
       ends_(scratch_folder / fmt::format("offsets-{}", ranks.rank())),
       loss_mask_(scratch_folder / fmt::format("loss_mask-{}", ranks.rank())),
-      continues_(scratch_folder / fmt::format("continues-{}", ranks.rank())) {
+      continues_(scratch_folder / fmt::format("continues-{}", ranks.rank())),
+      field_tags_(scratch_folder / fmt::format("field_tags-{}", ranks.rank())) {
   constexpr Index first_offset = 0;
   if (ranks.is_root()) ends_.append(std::as_bytes(std::span(&first_offset, 1)));
 }
@@ -79,10 +80,12 @@ void DatasetBuilder::append(const Documents& documents) {
   for (Index& end : ends) end += tokens_;
   ends_.append(std::as_bytes(std::span(ends)));
   continues_.append(std::as_bytes(std::span(documents.continues)));
+  field_tags_.append(std::as_bytes(std::span(documents.field_tags)));
   if (!documents.carries_loss.empty()) complete_loss_mask();
   loss_mask_.append(std::as_bytes(std::span(documents.carries_loss)));
 
   tokens_ += std::ssize(documents.ids);
+  dropped_characters_ += documents.dropped_characters;
   added_tokens_ += documents.added_ids;
   tokens_without_loss_ += std::ranges::count(documents.carries_loss, 0);
   continuations_ += std::ranges::count(documents.continues, 1);
@@ -105,6 +108,7 @@ void DatasetBuilder::write(const fs::path& path, const Source& source,
   file.set_attribute(dataset_file::fingerprint, fingerprint);
   file.set_attribute(dataset_file::tokenizer, tokenizer);
   file.set_attribute(dataset_file::largest_id, ranks_.max_of(largest_id_));
+  file.set_attribute(dataset_file::dropped_characters, ranks_.sum_of(dropped_characters_));
   auto ids = file.create(dataset_file::tokens, narrow_ids_ ? io::Stored::u16 : io::Stored::u32,
                          {tokens.total});
   auto ends = file.create(dataset_file::offsets, io::Stored::i64, {offsets.total});
@@ -124,6 +128,11 @@ void DatasetBuilder::write(const fs::path& path, const Source& source,
     const Placement documents = place(continues_.bytes(), ranks_);
     auto flags = file.create(dataset_file::continues, io::Stored::u8, {documents.total});
     ranks_.agree([&] { continues_.copy_to<std::uint8_t>(flags, documents.first); });
+  }
+  if (const Placement tags = place(field_tags_.bytes() / Index{sizeof(Index)}, ranks_);
+      tags.total > 0) {
+    auto stored = file.create(dataset_file::field_tags, io::Stored::i64, {tags.total});
+    ranks_.agree([&] { field_tags_.copy_to<Index>(stored, tags.first); });
   }
   file.commit();
 }

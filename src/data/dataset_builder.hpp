@@ -44,11 +44,12 @@ class DatasetBuilder {
 
   parallel::Communicator ranks_;
   bool narrow_ids_;
-  Spill ids_, ends_, loss_mask_, continues_;
+  Spill ids_, ends_, loss_mask_, continues_, field_tags_;
   Index tokens_ = 0;
   Index added_tokens_ = 0;
   Index tokens_without_loss_ = 0;
   Index continuations_ = 0;
+  Index dropped_characters_ = 0;
   Token largest_id_ = 0;
 };
 

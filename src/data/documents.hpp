@@ -23,6 +23,8 @@ struct Documents {
   std::vector<Index> ends;                 ///< in `ids`, of the documents that end here
   std::vector<std::uint8_t> continues;  ///< for each of those: whether it continues a conversation
   Index added_ids = 0;                  ///< start and end tokens
+  std::vector<Index> field_tags;        ///< for each document, if all fields are kept
+  Index dropped_characters = 0;         ///< for which the tokenizer has no token
 };
 
 /// Whether a source holds text or ready-made ids; its first document decides. Refuses a source

@@ -62,6 +62,7 @@ void write_checkpoint(const std::filesystem::path& file, const Identity& identit
   nlohmann::json header{{"step", position.step},
                         {"rows", position.rows},
                         {"tokens", position.tokens},
+                        {"data", position.data},
                         {"milestones", position.milestones},
                         {"settings", identity.settings},
                         {"fingerprints", identity.fingerprints},
@@ -127,6 +128,7 @@ void CheckpointReader::read_header() {
   header.at("step").get_to(position_.step);
   header.at("rows").get_to(position_.rows);
   header.at("tokens").get_to(position_.tokens);
+  header.at("data").get_to(position_.data);
   header.at("milestones").get_to(position_.milestones);
   header.at("settings").get_to(identity_.settings);
   header.at("fingerprints").get_to(identity_.fingerprints);

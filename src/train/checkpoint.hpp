@@ -28,6 +28,7 @@ struct Position {
   Index tokens = 0;
   std::set<Index> milestones;  ///< checkpoints that are never pruned
   Log log;
+  std::string data;  ///< RunData::state()
 };
 
 /// Collective: each rank writes its rows of the global arrays into one file.

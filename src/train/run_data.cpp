@@ -98,6 +98,10 @@ Series RunData::series(Index rows) const {
   return series;
 }
 
+std::string RunData::state(Index /*rows*/) const { return {}; }
+void RunData::restore(const std::string& /*state*/, Index /*rows*/) {}
+void RunData::follow_changes(Index /*step*/, Index /*rows*/) {}
+
 void prepare_data(const Job& job, const parallel::Communicator& ranks) {
   if (job.settings().data.mock) job.schema().refuse("data.mock", "mock data needs no preparation");
   const data::Corpus corpus = open_corpus(job, data::Need::everything, ranks);

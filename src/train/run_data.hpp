@@ -19,6 +19,13 @@ struct RunData {
   /// What to log about the data once so many rows are consumed.
   [[nodiscard]] Series series(Index rows) const;
 
+  /// What a checkpoint must keep of data whose mix can change during a run; otherwise empty.
+  [[nodiscard]] std::string state(Index rows) const;
+  /// Collective, like the next.
+  void restore(const std::string& state, Index rows);
+  /// Takes up the changes that are due once so many updates and rows are done.
+  void follow_changes(Index step, Index rows);
+
   data::Corpus corpus;
   std::optional<data::TrainingRows> train;  ///< only with Need::everything
   std::optional<data::ScoringRows> valid, test;

@@ -70,7 +70,8 @@ Stepper::Outcome Stepper::attempt(const Update& update) {
     }
   }
   outcome.metrics = engine_.network.take_metrics();
-  if (!outcome.metrics.empty()) outcome.metrics.emplace_back("perplexity", std::exp(outcome.loss));
+  if (job_.recipe().objective().counts_predictions)
+    outcome.metrics.emplace_back("perplexity", std::exp(outcome.loss));
   return outcome;
 }
 
@@ -131,8 +132,10 @@ void Stepper::advance(Position& position) {
 void Stepper::print_step(const Update& update, const Outcome& outcome, const Series& speeds) const {
   const double speed = speeds_.back();
   std::string more = speeds.empty() ? "" : fmt::format(" {}", describe(speeds));
-  if (!outcome.metrics.empty())
-    more += fmt::format(" accuracy={:.3f}", outcome.metrics.front().second);
+  for (const auto& [name, value] : outcome.metrics) {
+    if (name == "accuracy" || name.starts_with("task_loss_"))
+      more += fmt::format(" {}={:.3f}", name, value);
+  }
   double waited = 0;
   for (const auto& [name, value] : traffic_) waited += name.starts_with("seconds") ? value : 0;
   if (!traffic_.empty()) more += fmt::format(" waiting={:.0f}%", 100 * waited / seconds_.back());

@@ -132,6 +132,7 @@ class Training {
   }
 
   void load(const CheckpointReader& checkpoint, std::string_view doing) {
+    data_->restore(position_.data, position_.rows);
     allocate();
     checkpoint.read(engine_->optimizer.state(), *engine_->device);
     say("{} after update {} from {}", doing, position_.step, checkpoint.path().string());
@@ -186,6 +187,7 @@ class Training {
       }
       if (last) return {};
       if (!requests.stop.empty()) return requests.stop;
+      data_->follow_changes(step, position_.rows);
       stepper_->advance(position_);
     }
   }
@@ -210,6 +212,7 @@ class Training {
   void save() {
     const Stopwatch clock;
     const auto file = folder_.checkpoint(position_.step);
+    position_.data = data_->state(position_.rows);
     write_checkpoint(file, identity_, job_.schema().effective_deck(), position_,
                      engine_->optimizer.state(), *engine_->device, world_);
     folder_.keep_newest(position_.step, position_.milestones);
@@ -250,7 +253,7 @@ class Training {
   Machine machine_;
   Plan plan_;
   RunFolder folder_;
-  std::unique_ptr<const RunData> data_;
+  std::unique_ptr<RunData> data_;
   Index updates_ = 0;
   Identity identity_;
   bool deck_has_changed_ = false;

@@ -24,6 +24,7 @@ struct RecordFields {
   std::string completion = "completion";
   std::string ids = "input_ids";
   std::string labels = "labels";
+  bool keeps_all = false;  ///< no key: every field of text is a document, for tasks to choose from
 
   bool operator==(const RecordFields&) const = default;
 };
