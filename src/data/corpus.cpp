@@ -131,13 +131,13 @@ struct Stream {
   }
 };
 
-void check_training(const Stream& train, Index seq_len, const std::string& place) {
+void check_training(const Stream& train, Index seq_len, Index lookahead, const std::string& place) {
   const auto check = [&](Range tokens, const std::string& of) {
-    if (tokens.size() <= seq_len) {
+    if (tokens.size() <= seq_len + lookahead) {
       refuse(
           "{}: the training data{} has {} tokens, and one row needs {}; add data, lower "
           "data.seq_len or give training a larger share",
-          place, of, format_count(tokens.size()), format_count(seq_len + 1));
+          place, of, format_count(tokens.size()), format_count(seq_len + lookahead + 1));
     }
     if (!train.tokens->has_loss({tokens.begin + 1, tokens.end - (tokens.size() - 1) % seq_len})) {
       refuse("{}: no target in the training rows{} carries loss; keep more labels, or add data",
@@ -193,8 +193,11 @@ Corpus open_corpus(const DataOptions& options, const deck::Schema& schema,
                    const parallel::Communicator& ranks) {
   if (!options.seq_len) fail("data.seq_len must be set before a corpus is opened");
   const Index seq_len = *options.seq_len;
-  if (options.mock)
-    return mock_corpus(vocabulary.size, seq_len, seed, options.mock_lengths == "mixed");
+  if (options.mock) {
+    Corpus mock = mock_corpus(vocabulary.size, seq_len, seed, options.mock_lengths == "mixed");
+    mock.documents.lookahead = options.documents.lookahead;
+    return mock;
+  }
 
   DocumentRules documents;
   ranks.agree([&] { documents = complete(options.documents, vocabulary, schema); });
@@ -214,7 +217,8 @@ Corpus open_corpus(const DataOptions& options, const deck::Schema& schema,
   } else {
     ranks.on_root([&] {
       if (need == Need::everything)
-        check_training(train, seq_len, place_of(Share::train, options, schema));
+        check_training(train, seq_len, documents.lookahead,
+                       place_of(Share::train, options, schema));
       for (const Share share : {Share::valid, Share::test})
         check_held_out(streams[share], name_of(share), place_of(share, options, schema));
     });

@@ -75,7 +75,15 @@ void BlendedRows::append_window(Index part, Index window, Index omitted, Batch& 
   }
   const Range held = parts_[part].tokens;
   const Index first = held.begin + window * seq_len_;
-  append_inputs(first, std::min(seq_len_ - omitted, held.end - 1 - first), batch);
+  const Index inputs = std::min(seq_len_ - omitted, held.end - 1 - first);
+  append_inputs(first, inputs, batch);
+  if (documents_.lookahead == 0) return;
+  const Index beyond = first + inputs + 1;
+  std::vector<std::int32_t> following(std::min(documents_.lookahead, held.end - beyond));
+  std::vector<std::uint8_t> carries_loss(following.size());
+  if (!following.empty()) stream_->read(beyond, following, carries_loss);
+  following.resize(documents_.lookahead, -1);
+  batch.following.insert(batch.following.end(), following.begin(), following.end());
 }
 
 void BlendedRows::append_inputs(Index first, Index inputs, Batch& batch) const {
@@ -101,7 +109,8 @@ void BlendedRows::append_inputs(Index first, Index inputs, Batch& batch) const {
 TrainingRows::TrainingRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
                            std::uint64_t seed, std::vector<BlendPart> parts,
                            DocumentRules documents)
-    : BlendedRows(std::move(stream), seq_len, seq_len + 1, std::move(parts), documents),
+    : BlendedRows(std::move(stream), seq_len, seq_len + 1 + documents.lookahead, std::move(parts),
+                  documents),
       seed_(seed) {
   if (std::ranges::min(windows()) < 1) fail("a stream fills no row of {} tokens", seq_len);
 }

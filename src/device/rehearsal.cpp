@@ -55,6 +55,15 @@ class Rehearsal final : public Device {
     waiting_forbidden_ = false;
   }
 
+  [[nodiscard]] std::function<void()> record_launches(std::function<void()> work) const override {
+    const Unobserved unobserved(*this);
+    recording_.emplace();
+    work();
+    return [this, launches = *std::exchange(recording_, {})] {
+      for (const auto& launch : launches) defer(launch);
+    };
+  }
+
  private:
   struct Item {
     Event after;
@@ -77,17 +86,20 @@ class Rehearsal final : public Device {
              const std::function<void(Range, std::span<std::byte>)>& fill) const override {
     std::vector<std::byte> staged(tensor.bytes());
     fill({0, tensor.rows}, staged);
-    defer([staged = std::move(staged), target = bytes_of(tensor)] {
+    push(Stream::compute, [staged = std::move(staged), target = bytes_of(tensor)] {
       std::ranges::copy(staged, target.begin());
     });
   }
 
-  void defer(const std::function<void()>& work) const override { push(Stream::compute, work); }
+  void defer(const std::function<void()>& work) const override {
+    recording_ ? recording_->push_back(work) : push(Stream::compute, work);
+  }
 
   void push(Stream stream, std::function<void()> work) const {
     line(stream).pending.push_back({{}, std::move(work)});
   }
   [[nodiscard]] Line& line(Stream stream) const {
+    if (recording_) fail("more than operations was queued while launches were recorded");
     return lines_.at(static_cast<std::size_t>(stream));
   }
   [[nodiscard]] bool has_passed(Event event) const {
@@ -122,6 +134,7 @@ class Rehearsal final : public Device {
   std::unique_ptr<Device> memory_ = open_host();
   mutable std::array<Line, all_streams.size()> lines_;
   mutable bool waiting_forbidden_ = false;
+  mutable std::optional<std::vector<std::function<void()>>> recording_;
 };
 
 }  // namespace

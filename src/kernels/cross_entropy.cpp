@@ -74,6 +74,16 @@ struct LossOfRow {
   }
 };
 
+struct HitOfRow {
+  static LLMTRAIN_KERNEL void apply(const CountHits& op, Team team, Index row) {
+    if (!team.leads()) return;
+    const auto target = static_cast<float>(*row_of<std::int32_t>(op.targets, row));
+    const float hit = row_of<float>(op.sums, row)[likeliest_class] == target ? 1 : 0;
+    *row_of<float>(op.hits, row) += hit;
+    *row_of<float>(op.unbroken_hits, row) += *row_of<float>(op.unbroken, row) *= hit;
+  }
+};
+
 template <class T>
 class ScaledSoftmax {
  public:
@@ -121,6 +131,8 @@ void LogitSums::run(const Queue& queue) const { launch<SumsOfRow>(queue, *this, 
 void JoinLogitSums::run(const Queue& queue) const { launch<JoinRow>(queue, *this, sums.rows, 1); }
 
 void CrossEntropy::run(const Queue& queue) const { launch<LossOfRow>(queue, *this, sums.rows, 1); }
+
+void CountHits::run(const Queue& queue) const { launch<HitOfRow>(queue, *this, sums.rows, 1); }
 
 void CrossEntropyBackward::run(const Queue& queue) const {
   launch<BackwardRow>(queue, *this, logits);

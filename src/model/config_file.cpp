@@ -1,4 +1,4 @@
-#include "model/config_file.hpp"
+#include "llmtrain/model/config_file.hpp"
 
 namespace llmtrain::model {
 

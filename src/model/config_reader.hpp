@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "llmtrain/model/config.hpp"
-#include "model/config_file.hpp"
+#include "llmtrain/model/config_file.hpp"
 
 namespace llmtrain::model {
 

@@ -9,7 +9,8 @@ using Column = std::vector<std::int32_t>;
 
 constexpr Index integer_columns = 10;
 
-/// The members and starts of kernels::RowGroups.
+}  // namespace
+
 std::pair<Column, Column> group_rows(const Column& keys) {
   Column members(keys.size());
   std::iota(members.begin(), members.end(), 0);
@@ -21,8 +22,6 @@ std::pair<Column, Column> group_rows(const Column& keys) {
   starts.push_back(static_cast<std::int32_t>(members.size()));
   return {members, starts};
 }
-
-}  // namespace
 
 DeviceBatch::DeviceBatch(device::Device& device, Index capacity, const Slice& slice)
     : device_(device),

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "llmtrain/model/config.hpp"
+#include "llmtrain/model/config_file.hpp"
 #include "llmtrain/model/parameters.hpp"
-#include "model/config_file.hpp"
 
 namespace llmtrain::model {
 

@@ -11,32 +11,34 @@ using kernels::Matmul;
 using kernels::plain;
 using kernels::transposed;
 
-Tensor Decoder::scored_states(const Pass& pass, const Tensor& in, const Tensor& room) const {
+Tensor Decoder::states(const Pass& pass, Tensor in) const {
   const Steps steps(*this, pass);
-  const Tensor states = room.first_rows(pass.batch.targets.rows);
   const Tensor normed = steps.norm(parameters_.final_norm, steps.stream(in));
   pass.peers.wait();
-  device_.run(kernels::GatherRows{normed, pass.batch.scored_tokens, states});
-  return states;
+  return normed;
 }
 
-void Decoder::multiply_head(const Pass& pass, const Tensor& states, const Tensor& logits) const {
+Tensor Decoder::scored_states(const Pass& pass, const Tensor& in, const Tensor& room) const {
+  const Tensor scored = room.first_rows(pass.batch.targets.rows);
+  device_.run(kernels::GatherRows{states(pass, in), pass.batch.scored_tokens, scored});
+  return scored;
+}
+
+void Decoder::logits(const Pass& pass, const Tensor& states, const Tensor& out) const {
   const Lease head(pass.weights, parameters_.head);
-  device_.run(Matmul{.left = plain(states), .right = transposed(*head), .out = logits});
-  Adapters({*this, pass}, parameters_.head, /*at_head=*/true).add_to_output(states, logits);
+  device_.run(Matmul{.left = plain(states),
+                     .right = transposed(*head),
+                     .out = out,
+                     .packed = pass.weights.packed(parameters_.head)});
+  Adapters({*this, pass}, parameters_.head, /*at_head=*/true).add_to_output(states, out);
 }
 
 void Decoder::predict(const Pass& pass, const Tensor& states, const Tensor& targets,
                       const Tensor& logits, const Tensor& sums) const {
-  multiply_head(pass, states, logits);
+  this->logits(pass, states, logits);
   device_.run(kernels::LogitSums{logits, slice_.vocabulary.begin, targets, sums,
                                  static_cast<bool>(pass.outcomes)});
   pass.peers.join_logit_sums(sums);
-}
-
-void Decoder::logits(const Pass& pass, Tensor in, Tensor out) const {
-  const Tensor states = scored_states(pass, in, branch_);
-  multiply_head(pass, states, out.first_rows(states.rows));
 }
 
 void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, float loss_scale,

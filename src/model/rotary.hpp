@@ -1,7 +1,7 @@
 #pragma once
 
 #include "llmtrain/model/config.hpp"
-#include "model/config_file.hpp"
+#include "llmtrain/model/config_file.hpp"
 
 namespace llmtrain::model {
 

@@ -82,6 +82,7 @@ void Decoder::Steps::multiply(Matmul product, ParameterId weight, bool transpose
         matrix.scale};
   } else {
     product.right = {Adapters(*this, weight).merged(pass_.weights.acquire(weight)), transposed};
+    if (transposed) product.packed = pass_.weights.packed(weight);
   }
   run(product);
   pass_.weights.release(weight);

@@ -3,6 +3,7 @@
 #include "recipes/lora/lora.hpp"
 #include "recipes/maskllm/maskllm.hpp"
 #include "recipes/pretrain/pretrain.hpp"
+#include "recipes/speculator/speculator.hpp"
 
 namespace llmtrain::recipes {
 
@@ -11,6 +12,7 @@ std::span<const train::RecipeEntry> all() {
       {"maskllm", maskllm::define},
       {"pretrain", pretrain::define},
       {"lora", lora::define},
+      {"speculator", speculator::define},
   };
   return entries;
 }

@@ -4,30 +4,42 @@
 #include <memory>
 
 #include "llmtrain/kernels/attention.hpp"
+#include "llmtrain/train/generator.hpp"
 
 namespace llmtrain::train {
 
-/// Attention for one growing sequence, whose earlier keys and values it keeps for each layer.
+/// Attention for growing sequences, whose earlier keys and values it keeps for each layer.
 class CachedAttention final : public kernels::AttentionRunner {
  public:
-  CachedAttention(device::Device& device, const Shape& shape, const std::vector<Index>& layers);
+  CachedAttention(const Rank& rank, const Shape& shape, const GeneratorShape& generated);
 
-  /// The tokens of the next calls come at this position, and replace any that were there.
-  void continue_at(Index position) { position_ = position; }
+  /// Empties the cache.
+  void clear() const;
+
+  /// The next pass has a run of so many tokens for each sequence from `first_sequence` on.
+  struct Runs {
+    Tensor positions;
+    Index length = 1;
+    Index first_sequence = 0;
+    bool are_prompts = false;  ///< otherwise trees
+  };
+  void expect(const Runs& runs) { runs_ = runs; }
+  void set_tree(std::span<const std::int32_t> parents) const;
+
+  /// As Generator's.
+  void keep(std::span<const std::int32_t> nodes, Index position) const;
 
   void forward(const kernels::Attention& attention) const override;
   void backward(const kernels::Attention& attention,
                 const kernels::AttentionGradients& gradients) const override;
 
  private:
-  struct Cache {
-    Tensor keys, values;
-  };
-
   const device::Device& device_;
-  std::unique_ptr<AttentionRunner> runner_;
-  std::map<Index, Cache> caches_;
-  Index position_ = 0;
+  Shape shape_;
+  std::unique_ptr<AttentionRunner> for_prompts_;
+  std::map<Index, Range> rows_of_layer_;
+  Tensor slots_, scores_, ancestors_, kept_;
+  Runs runs_;
 };
 
 }  // namespace llmtrain::train

@@ -66,17 +66,16 @@ void print_disk(const Job& job, const Plan& plan, const Machine& machine,
       format_bytes(sources.estimated_dataset_bytes));
 }
 
-/// Returns the seconds of an update.
-double print_prediction(const Job& job, const Plan& plan, const Machine& machine) {
+void print_prediction(const Job& job, const Plan& plan, const Machine& machine) {
   Speeds speeds = Speeds::nominal(job, machine, plan.shape.type);
   if (!machine.gpu) {
     const int threads = device::host_threads();
     speeds.products = Machine{.threads = threads}.measure_product_rate(plan.shape.type, 0.1) *
                       cpu_product_share * machine.threads / threads;
   }
-  const Prediction time = CostModel(job, speeds, machine.ranks_per_node, plan.use,
-                                    count_whole_state(job, machine, plan.use))
-                              .predict(plan);
+  const CostModel costs(job, speeds, machine.ranks_per_node, plan.use,
+                        count_whole_state(job, machine, plan.use));
+  const Prediction time = costs.predict(plan);
   std::vector<std::string> parts;
   for (const auto& [name, seconds] : {std::pair{"compute", time.compute},
                                       {"pipeline bubble", time.bubble},
@@ -91,7 +90,23 @@ double print_prediction(const Job& job, const Plan& plan, const Machine& machine
   const auto tokens = static_cast<double>(job.settings().schedule.global_batch * job.seq_len());
   say("predicted update, not measured: {:.3g} s ({}); {:.0f} tokens/s on each rank", time.total(),
       fmt::join(parts, ", "), tokens / time.total() / machine.world.size());
-  return time.total();
+
+  const ScheduleOptions& schedule = job.settings().schedule;
+  if (!schedule.steps)
+    return say("rates and time follow from the data's length, which `llmtrain prepare` prints");
+  const Index updates = *schedule.steps;
+  if (updates == 0) return;
+  double seconds = time.total() * static_cast<double>(updates);
+  double all_tokens = tokens * static_cast<double>(updates);
+  if (const auto stage = job.recipe().generating_stage(updates)) {
+    const double each = costs.predict(plan, *stage);
+    say("predicted update from {} on, which generates its text: {:.3g} s", stage->first_step, each);
+    const auto count = static_cast<double>(updates + 1 - stage->first_step);
+    seconds += count * (each - time.total());
+    all_tokens += count * (static_cast<double>(stage->tokens) - tokens);
+  }
+  print_line(schedule.describe_rates(updates));
+  say("time: about {} for {:.3g} tokens, as predicted", format_duration(seconds), all_tokens);
 }
 
 }  // namespace
@@ -116,16 +131,7 @@ void run_check(Job& job, const Hypothesis& hypothesis) {
   print_memory(plan);
   print_idle_ranks(machine, plan);
   print_disk(job, plan, machine, sources);
-  const double seconds = print_prediction(job, plan, machine);
-  if (!settings.schedule.steps)
-    return say("rates and time follow from the data's length, which `llmtrain prepare` prints");
-  const Index updates = *settings.schedule.steps;
-  if (updates == 0) return;
-  print_line(settings.schedule.describe_rates(updates));
-  say("time: about {} for {:.3g} tokens, as predicted",
-      format_duration(seconds * static_cast<double>(updates)),
-      static_cast<double>(updates) *
-          static_cast<double>(settings.schedule.global_batch * job.seq_len()));
+  print_prediction(job, plan, machine);
 }
 
 }  // namespace llmtrain::train

@@ -33,6 +33,7 @@ double block_flops(const model::Source& base, const Objective& objective) {
 }
 
 double head_flops(const model::Source& base, const Objective& objective) {
+  if (objective.own_head_flops) return *objective.own_head_flops;
   const model::Parameter& head = base.parameters()[base.parameters().head];
   return flops_per_weight(objective, head) * real(head.rows * head.columns);
 }
@@ -108,8 +109,8 @@ class CostModel::Estimate {
         slice_(config_, 0, layout_.tensor),
         bytes_(real(size_of(plan.shape.type))) {
     // Scoring has no batch, and usually rows in plenty.
-    const Index rows =
-        model.trains_ ? plan.shape.gradient_rows : 16 * plan.shape.rows * layout_.ranks();
+    const Index rows = plan.use == Use::training ? plan.shape.gradient_rows
+                                                 : 16 * plan.shape.rows * layout_.ranks();
     const Index passes = passes_for(layout_, rows, plan.shape.rows);
     gradients_ = real(model.batch_) / real(rows);
     passes_ = real(passes);
@@ -323,6 +324,20 @@ class CostModel::Estimate {
 };
 
 Prediction CostModel::predict(const Plan& plan) const { return Estimate(*this, plan).update(); }
+
+double CostModel::predict(const Plan& plan, const GeneratingStage& stage) const {
+  const parallel::Layout& layout = plan.layout;
+  const GeneratorShape& shape = plan.shape.generation;
+  const Index own = divide_up(stage.sequences, Generator::copies(layout));
+  const double passes = real(divide_up(own, shape.sequences) * (shape.length - shape.prompt + 1));
+  const double cached = real(shape.sequences * (shape.length + shape.prompt) * config_.key_width());
+  const double elements = real(config_.layers) * (dense_elements_ + expert_elements_ + cached) +
+                          real(config_.vocabulary * config_.width);
+  // A pass reads all weights and keys, and the stages of a pipeline take turns.
+  return passes * elements * real(size_of(plan.shape.type)) / layout.tensor / speeds_.memory +
+         real(stage.tokens) * stage.flops_per_token * layout.pipeline / layout.ranks() /
+             speeds_.products;
+}
 
 double CostModel::least_bytes(const Plan& plan) const {
   const Estimate estimate(*this, plan);

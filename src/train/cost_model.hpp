@@ -48,6 +48,9 @@ class CostModel {
 
   [[nodiscard]] Prediction predict(const Plan& plan) const;
 
+  /// Roughly, and without communication, the seconds of an update of that stage.
+  [[nodiscard]] double predict(const Plan& plan, const GeneratingStage& stage) const;
+
   /// Below this, matrix products spend a noticeable time reading their weights.
   [[nodiscard]] static Index tokens_for_full_speed(const Machine& machine);
 

@@ -43,4 +43,9 @@ Engine::Engine(const Job& job, const Plan& plan, std::unique_ptr<device::Device>
                                optimizer, totals, plan.use == Use::training});
 }
 
+Score Engine::score(const data::Rows& data, Index rows, const std::string& label) {
+  const std::optional<Score> own = recipe ? recipe->score(data, rows, label) : std::nullopt;
+  return own ? *own : network.score(data, rows, label);
+}
+
 }  // namespace llmtrain::train

@@ -18,6 +18,9 @@ struct Engine {
   Engine(const Job& job, const Plan& plan, std::unique_ptr<device::Device> opened,
          std::unique_ptr<parallel::Grid> connected);
 
+  /// Collective. Scores the first rows, as the recipe does.
+  Score score(const data::Rows& data, Index rows, const std::string& label);
+
   std::unique_ptr<device::Device> device;
   std::unique_ptr<parallel::Grid> grid;
   Sharding sharding;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "llmtrain/data/text_decoder.hpp"
-#include "llmtrain/train/job.hpp"
+#include "train/engine.hpp"
 
 namespace llmtrain::train {
 
@@ -14,13 +14,17 @@ class Generation {
   /// Refuses all that is wrong with the prompt or the tokenizer, before any weight is read.
   explicit Generation(const Job& job);
 
-  /// The most tokens that the network will see.
-  [[nodiscard]] Index positions() const { return std::ssize(prompt_) + most_tokens_ - 1; }
+  /// Refuses to speculate with what has no speculator.
+  [[nodiscard]] GeneratorShape shape(Use use) const;
 
   /// Collective. Prints the text as it is made, and then the statistics.
-  void run(Network& network, const parallel::Communicator& ranks);
+  void run(Engine& engine);
 
  private:
+  /// The most tokens that the model sees at once.
+  [[nodiscard]] Index context() const;
+  [[nodiscard]] std::string stop_cause(Index made, bool has_ended) const;
+
   const Job& job_;
   data::Tokenizer tokenizer_;
   data::TextDecoder decoder_;

@@ -140,6 +140,9 @@ data::Vocabulary Job::vocabulary() const {
 double Job::flops_per_token(Index sequence) const {
   const Objective objective = recipe_->objective();
   const double forward = model::forward_flops_per_token(config_, sequence);
+  if (objective.own_head_flops)
+    return forward - 2 * static_cast<double>(config_.vocabulary * config_.width) +
+           *objective.own_head_flops;
   if (!objective.needs_gradient) return forward;
   return model::training_flops_per_token(config_, sequence, objective.needs_gradient) +
          (objective.distillation > 0 ? forward : 0);

@@ -57,6 +57,10 @@ Network::Network(const Rank& rank, const model::Source& base, const Shape& shape
     teacher_ =
         std::make_unique<WorkingWeights>(rank, *regrouping_, type_, false, trained, weights_.get());
   }
+  if (shape.packs_weights) weights_->keep_packed();
+  if (shape.generation.sequences > 0)
+    generator_ = std::make_unique<Generator>(rank, *weights_, type_, shape.generation);
+  if (shape.only_generates) return;
   stage_ = std::make_unique<Stage>(rank, shape, objective_,
                                    Stage::Operands{*weights_, teacher_.get(), gradients_.get()});
 }
@@ -114,8 +118,9 @@ void Network::accumulate(const Update& update, Range rows, Totals& totals) {
 
 Series Network::take_metrics() { return stage_->take_metrics(); }
 
-std::vector<float> Network::next_logits(std::span<const std::int32_t> tokens, Index position) {
-  return stage_->next_logits(tokens, position);
+void Network::visit_states(const data::Rows& data, Range rows, const std::string& label,
+                           const StateVisitor& visit) {
+  stage_->visit_states(data, rows, label, visit);
 }
 
 Score Network::score(const data::Rows& data, Index rows, const std::string& label) {

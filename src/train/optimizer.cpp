@@ -43,13 +43,17 @@ Optimizer::~Optimizer() = default;
 
 StateArray Optimizer::shard(const std::string& name, model::ParameterId id,
                             std::vector<Index> shape, Tensor memory) {
-  const RowShare rows = rank_.sharding[id].own;
-  const Index columns = std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies{});
   shape.insert(shape.begin(), rank_.sharding.parameters()[id].rows);
-  if (!memory)
-    memory = rank_.device.allocate("trained state", DType::f32, rows.held.size(), columns,
-                                   placement_.values);
-  return {name, shape, rows, memory};
+  return with_memory({name, shape, rank_.sharding[id].own, memory});
+}
+
+StateArray Optimizer::with_memory(StateArray array) {
+  const Index columns =
+      std::accumulate(array.shape.begin() + 1, array.shape.end(), Index{1}, std::multiplies{});
+  if (!array.values)
+    array.values = rank_.device.allocate("trained state", DType::f32, array.rows.held.size(),
+                                         columns, placement_.values);
+  return array;
 }
 
 Tensor Optimizer::hold(const std::string& name, model::ParameterId id,
@@ -59,7 +63,17 @@ Tensor Optimizer::hold(const std::string& name, model::ParameterId id,
 
 Tensor Optimizer::add(const std::string& name, model::ParameterId id,
                       const std::vector<Index>& row_shape, Treatment treatment, Tensor memory) {
-  Trained& array = arrays_.emplace_back(Trained{shard(name, id, row_shape, memory), id, treatment});
+  return train({shard(name, id, row_shape, memory), id, treatment});
+}
+
+Tensor Optimizer::add_beside(const std::string& name, Index rows, Index columns,
+                             Treatment treatment, Tensor memory) {
+  const Range own = rank_.world().share({0, rows});
+  return train({with_memory({name, {rows, columns}, {own, own}, memory}), -1, treatment});
+}
+
+Tensor Optimizer::train(Trained added) {
+  Trained& array = arrays_.emplace_back(std::move(added));
   const Tensor values = array.value.values;
   if (!training_) return values;
   const auto moment = [&] {
@@ -67,7 +81,7 @@ Tensor Optimizer::add(const std::string& name, model::ParameterId id,
                                  values.rows, values.columns, placement_.moments);
   };
   array.mean = moment();
-  if (!uses_muon(treatment)) array.variance = moment();
+  if (!uses_muon(array.treatment)) array.variance = moment();
   array.squares = rank_.device.allocate("workspace", DType::f32, values.rows, 1);
   return values;
 }

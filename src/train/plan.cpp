@@ -49,7 +49,9 @@ Plan plan_of(const Job& job, const Machine& machine, Use use, const Layout& layo
           layout,
           {working_type(job, machine), choice.rows, job.seq_len(), settings.run.precision == "fp8",
            settings.run.deterministic, static_cast<model::Recompute>(choice.recompute),
-           choice.offload >= 3, job.recipe().rows_per_gradient(settings.schedule.global_batch)},
+           choice.offload >= 3, job.recipe().rows_per_gradient(settings.schedule.global_batch),
+           use == Use::base_model ? GeneratorShape{}
+                                  : job.recipe().generation(Generator::copies(layout))},
           {.values = pinned_from(2), .moments = pinned_from(1)},
           recompute_levels.at(choice.recompute),
           offload_levels.at(choice.offload)};
@@ -72,7 +74,7 @@ std::set<int> telling_stages(const Layout& layout) {
 
 class Planner {
  public:
-  Planner(const Job& job, const Machine& machine, Use use, std::optional<Index> generated)
+  Planner(const Job& job, const Machine& machine, Use use, std::optional<GeneratorShape> generated)
       : job_(job),
         settings_(job.settings()),
         machine_(machine),
@@ -102,6 +104,14 @@ class Planner {
     return {};
   }
 
+  /// A processor generates faster from a second, packed copy of the weights, if there is room.
+  [[nodiscard]] Plan with_packed_weights(const Plan& plan) const {
+    if (machine_.kind() != device::Kind::cpu || plan.shape.generation.sequences == 0) return plan;
+    Plan packed = plan;
+    packed.shape.packs_weights = true;
+    return try_to_fit(packed) ? packed : plan;
+  }
+
   [[noreturn]] void refuse_job(const std::vector<Layout>& layouts) const {
     const int ranks = machine_.world.size();
     Plan leanest = leanest_of(layouts);
@@ -123,8 +133,11 @@ class Planner {
  private:
   [[nodiscard]] Plan describe(const std::vector<Layout>& layouts, const Choice& choice) const {
     Plan plan = plan_of(job_, machine_, use_, layouts[choice.layout], choice);
-    plan.shape.seq_len = generated_.value_or(plan.shape.seq_len);
-    plan.shape.keeps_keys = generated_.has_value();
+    if (generated_) {
+      plan.shape.seq_len = generated_->length;
+      plan.shape.generation = *generated_;
+      plan.shape.only_generates = true;
+    }
     return plan;
   }
 
@@ -140,7 +153,8 @@ class Planner {
       return positions;
     };
     const auto recomputes =
-        allowed(settings_.memory.recompute, recompute_levels, use_ == Use::training);
+        allowed(settings_.memory.recompute, recompute_levels,
+                use_ == Use::training && job_.recipe().objective().needs_gradient);
     const auto offloads =
         allowed(settings_.memory.offload, offload_levels, machine_.gpu.has_value());
     std::vector<Choice> choices;
@@ -266,11 +280,12 @@ class Planner {
   const Settings& settings_;
   const Machine& machine_;
   Use use_;
-  std::optional<Index> generated_;
+  std::optional<GeneratorShape> generated_;
   CostModel costs_;
 };
 
-Plan choose(const Job& job, const Machine& machine, Use use, std::optional<Index> generated) {
+Plan choose(const Job& job, const Machine& machine, Use use,
+            std::optional<GeneratorShape> generated) {
   const Layouts layouts(job, machine.world.size(), machine.ranks_per_node);
   // A run's deck must also score and export on fewer ranks than it trains on.
   std::vector<Layout> allowed =
@@ -281,7 +296,7 @@ Plan choose(const Job& job, const Machine& machine, Use use, std::optional<Index
   const Planner planner(job, machine, use, generated);
   const std::optional<Plan> plan = planner.best(allowed, /*obey_deck=*/true);
   if (!plan) planner.refuse_job(allowed);
-  return *plan;
+  return planner.with_packed_weights(*plan);
 }
 
 }  // namespace
@@ -293,6 +308,7 @@ device::BytesByUse count_whole_state(const Job& job, const Machine& machine, Use
 }
 
 Plan make_plan(const Job& job, const Machine& machine, Use use) {
+  if (use == Use::training) job.recipe().check_training(job.settings(), job.schema());
   const auto unaligned = [](const model::Parameter& p) {
     return p.role == model::Role::matrix && (p.rows % 16 != 0 || p.columns % 16 != 0);
   };
@@ -305,8 +321,8 @@ Plan make_plan(const Job& job, const Machine& machine, Use use) {
   return choose(job, machine, use, {});
 }
 
-Plan plan_generation(const Job& job, const Machine& machine, Use use, Index tokens) {
-  return choose(job, machine, use, tokens);
+Plan plan_generation(const Job& job, const Machine& machine, Use use, const GeneratorShape& shape) {
+  return choose(job, machine, use, shape);
 }
 
 }  // namespace llmtrain::train

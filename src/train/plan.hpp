@@ -30,8 +30,8 @@ struct Plan {
 /// cannot fit is refused, with what would.
 Plan make_plan(const Job& job, const Machine& machine, Use use);
 
-/// The same for generating one sequence of up to so many tokens.
-Plan plan_generation(const Job& job, const Machine& machine, Use use, Index tokens);
+/// The same for a network that only generates.
+Plan plan_generation(const Job& job, const Machine& machine, Use use, const GeneratorShape& shape);
 
 /// The bytes of a whole run's state, by use, as one rank would hold it.
 device::BytesByUse count_whole_state(const Job& job, const Machine& machine, Use use);

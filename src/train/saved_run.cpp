@@ -31,6 +31,15 @@ std::optional<Index> wanted_step(const Job& job, const RunFolder& folder,
   return is_origin ? std::nullopt : step;
 }
 
+std::unique_ptr<Engine> start_for_state(const Job& job, const Machine& machine,
+                                        const Planning& planning) {
+  const Plan plan = planning(job, machine, Use::trained_state);
+  std::unique_ptr<Engine> engine = Engine::start(job, machine, plan);
+  print_layout(machine, plan);
+  engine->recipe->load_frozen();
+  return engine;
+}
+
 /// Loads checkpoint.step, or the newest checkpoint.
 void load_state(Job& job, const Machine& machine, const RunFolder& folder, const Planning& planning,
                 LoadedState& state) {
@@ -39,10 +48,7 @@ void load_state(Job& job, const Machine& machine, const RunFolder& folder, const
     if (!state.engine) {
       check_same_model(job, identify(job, nullptr, world), checkpoint);
       job.adopt(checkpoint.identity().settings);
-      const Plan plan = planning(job, machine, Use::trained_state);
-      state.engine = Engine::start(job, machine, plan);
-      print_layout(machine, plan);
-      state.engine->recipe->load_frozen();
+      state.engine = start_for_state(job, machine, planning);
     }
     checkpoint.read(state.engine->optimizer.state(), *state.engine->device);
     state.step = checkpoint.position().step;
@@ -64,6 +70,12 @@ std::unique_ptr<Engine> load_result(Job& job, const Machine& machine, const Plan
   LoadedState state;
   load_state(job, machine, RunFolder(job, machine.world), planning, state);
   if (state.engine) {
+    state.engine->recipe->set_result_weights();
+  } else if (job.recipe().has_ready_start()) {
+    job.recipe().check_start(job.base(), job.schema(), machine.world);
+    state.engine = start_for_state(job, machine, planning);
+    say("using the start that the deck names: {} has no checkpoint", job.folder().string());
+    state.engine->recipe->load_ready_start();
     state.engine->recipe->set_result_weights();
   } else {
     const Plan plan = planning(job, machine, Use::base_model);
@@ -90,8 +102,7 @@ void run_evaluation(Job& job, const parallel::Communicator& world) {
     job.schema().refuse("data.split",
                         "there is no validation share to score; give one, or data.valid_files");
   const data::ScoringRows& rows = *data.valid;
-  const Score score =
-      load_result(job, machine, make_plan)->network.score(rows, rows.size(), "scoring");
+  const Score score = load_result(job, machine, make_plan)->score(rows, rows.size(), "scoring");
   if (score.tokens == 0)
     job.schema().refuse("data.valid_files", "no token of the validation data carries loss");
   if (!score.metrics.empty()) print_line(describe(score.metrics));
@@ -104,9 +115,9 @@ void run_generation(Job& job, const parallel::Communicator& world) {
   world.agree([&] { generation.emplace(job); });
   print_model(job);
   const auto planning = [&](const Job& adopted, const Machine& where, Use use) {
-    return plan_generation(adopted, where, use, generation.value().positions());
+    return plan_generation(adopted, where, use, generation.value().shape(use));
   };
-  generation.value().run(load_result(job, machine, planning)->network, world);
+  generation.value().run(*load_result(job, machine, planning));
 }
 
 void run_export(Job& job, const parallel::Communicator& world) {

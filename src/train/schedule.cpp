@@ -44,7 +44,7 @@ void ScheduleOptions::declare(deck::Schema& schema) {
           "the default follows the model's width.");
   schema.key("schedule.min_lr", min_lr)
       .at_least(0)
-      .derived_default("lr / 10")
+      .derived_default("lr / 10, or lr / 100 for 'two_stage'")
       .help("The rate that the decay approaches.");
   schema.key("schedule.warmup_steps", warmup_steps)
       .at_least(0)
@@ -57,11 +57,11 @@ void ScheduleOptions::declare(deck::Schema& schema) {
   schema.key("schedule.decay", decay)
       .one_of({"cosine", "linear", "constant", "wsd", "annealing_constant", "annealing_linear",
                "annealing_cosine", "annealing_exponential", "annealing_plateau", "warmup_decay_log",
-               "warmup_decay_linear"})
+               "warmup_decay_linear", "two_stage"})
       .help(
           "How the rate falls after the warm-up. 'wsd' holds the peak until a linear cool-down; "
           "the annealing styles are those of AnnealingLR, and the warmup_decay styles those of "
-          "WarmupDecayLR, with a logarithmic or linear warm-up.");
+          "WarmupDecayLR, with a logarithmic or linear warm-up. 'two_stage' is the speculator's.");
   schema.key("schedule.cooldown_steps", cooldown_steps)
       .at_least(1)
       .at_most(most_steps)
@@ -95,12 +95,15 @@ void ScheduleOptions::complete(const deck::Schema& schema) {
                     fmt::format("it does nothing with schedule.decay = '{}'; remove it", decay));
   }
   if (!epochs) steps = steps.value_or(default_steps);
-  if (!is_constant()) min_lr = min_lr.value_or(lr / 10);
+  if (!is_constant()) min_lr = min_lr.value_or(lr / (decay == "two_stage" ? 100 : 10));
   if (min_lr > lr) schema.refuse("schedule.min_lr", fmt::format("it exceeds schedule.lr = {}", lr));
   if (steps) check_phases(*steps, schema);
 }
 
 void ScheduleOptions::check_phases(Index updates, const deck::Schema& schema) const {
+  if (first_stage(updates) > updates) {
+    schema.refuse("speculator.stage1_steps", fmt::format("the run has only {} updates", updates));
+  }
   if (updates == 0) return;
   const double rise = warmup(updates);
   const double span = horizon(updates);
@@ -147,7 +150,14 @@ double ScheduleOptions::horizon(Index updates) const {
   return static_cast<double>(decay_steps.value_or(std::max<Index>(1, updates)));
 }
 
+double ScheduleOptions::stage_warmup(Index length) const {
+  if (warmup_fraction) return std::round(*warmup_fraction * static_cast<double>(length));
+  return static_cast<double>(warmup_steps > 0 ? warmup_steps : std::min<Index>(2000, length / 20));
+}
+
 double ScheduleOptions::warmup(Index updates) const {
+  if (decay == "two_stage")
+    return stage_warmup(first_stage(updates) > 0 ? first_stage(updates) : updates);
   const double length =
       warmup_fraction ? *warmup_fraction * horizon(updates) : static_cast<double>(warmup_steps);
   if (is_annealing()) return length;
@@ -171,6 +181,7 @@ std::optional<Index> ScheduleOptions::cooldown_start(Index updates) const {
 }
 
 double ScheduleOptions::rate(Index step, Index updates) const {
+  if (decay == "two_stage") return two_stage_rate(step, updates);
   if (is_annealing()) return annealing_rate(step, updates);
   if (is_warmup_decay()) return warmup_decay_rate(step, updates);
   const auto now = static_cast<double>(step);
@@ -185,6 +196,20 @@ double ScheduleOptions::rate(Index step, Index updates) const {
   const double done = (now - 1 - rise) / (horizon(updates) - rise);
   const double left = decay == "linear" ? 1 - done : (1 + std::cos(std::numbers::pi * done)) / 2;
   return std::lerp(min_lr.value(), lr, left);
+}
+
+// The first update of the second stage still has the last rate of the first.
+double ScheduleOptions::two_stage_rate(Index step, Index updates) const {
+  const Index first = first_stage(updates);
+  const bool is_first = first > 0 && step - 1 <= first;
+  const Index length = is_first ? first : updates - first;
+  const auto taken = static_cast<double>(step - 1 - (is_first ? 0 : first));
+  const double middle = std::max(lr / 10, min_lr.value());
+  const double peak = is_first ? lr : middle;
+  const double rise = stage_warmup(length);
+  const double warmed = taken < rise ? 1 - std::pow(1 - taken / rise, 2) : 1;
+  const double left = (1 + std::cos(std::numbers::pi * taken / static_cast<double>(length))) / 2;
+  return std::min(peak * warmed, std::lerp(is_first ? middle : min_lr.value(), peak, left));
 }
 
 // The oddities define these curves: the decay stops a warm-up's length before the horizon, yet is

@@ -1,5 +1,6 @@
 #include "llmtrain/train/settings.hpp"
 
+#include "llmtrain/kernels/key_cache.hpp"
 #include "llmtrain/parallel/layout.hpp"
 
 namespace llmtrain::train {
@@ -259,9 +260,33 @@ void GenerateOptions::declare(deck::Schema& schema) {
       .at_most(1)
       .restart_may_change()
       .help("Of those, keep the fewest likeliest ones whose probabilities add up to this.");
+  schema.key("generate.context", context)
+      .at_least(1)
+      .restart_may_change()
+      .derived_default("the whole text")
+      .help(
+          "The model sees only so many of the latest tokens. Once the text is longer, each token "
+          "takes a pass over all of them.");
+  schema.key("generate.cache", cache)
+      .restart_may_change()
+      .help("Keep keys and values. Without that, each token takes a pass over the whole text.");
+  schema.key("generate.speculate", speculate)
+      .restart_may_change()
+      .derived_default("true where the run has a speculator")
+      .help("Let the speculator guess tokens for the model to check. The text stays the same.");
+  schema.key("generate.tree", tree)
+      .at_least(2)
+      .at_most(kernels::most_tree_nodes)
+      .restart_may_change()
+      .derived_default("the fastest, as measured on the way")
+      .help("How many tokens each pass checks: the certain one, and the speculator's guesses.");
 }
 
 void GenerateOptions::validate(const deck::Schema& schema) const {
+  if (tree && !speculate.value_or(true))
+    schema.refuse("generate.tree", "does nothing without generate.speculate; remove it");
+  if (!cache && (tree || speculate.value_or(false)))
+    schema.refuse("generate.cache", "speculation needs the cache; remove one of the keys");
   if (prompt && prompt_file)
     schema.refuse("generate.prompt_file", "generate.prompt is set too; remove one of them");
   if (temperature == 0 && (top_k != 0 || top_p != 1)) {

@@ -8,7 +8,7 @@ namespace {
 using parallel::Action;
 
 model::Capacity capacity_of(const parallel::Grid& grid, const Network::Shape& shape,
-                            const Stage::Operands& operands) {
+                            const Objective& objective, const Stage::Operands& operands) {
   const bool backward = operands.gradients != nullptr;
   return {.type = shape.type,
           .tokens = shape.rows * shape.seq_len / grid.layout.context,
@@ -17,7 +17,7 @@ model::Capacity capacity_of(const parallel::Grid& grid, const Network::Shape& sh
           .fp8 = shape.fp8 && backward,
           .deterministic = shape.deterministic,
           .teacher = operands.teacher != nullptr,
-          .head = grid.place.pipeline == grid.layout.pipeline - 1};
+          .head = grid.place.pipeline == grid.layout.pipeline - 1 && !objective.own_head_flops};
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ Stage::Stage(const Rank& rank, const Network::Shape& shape, const Objective& obj
       workspace_(rank.device, "workspace", {}),
       decoder_(
           rank.device, workspace_, rank.sharding.config(), rank.sharding.slice(),
-          capacity_of(rank.grid, shape, operands),
+          capacity_of(rank.grid, shape, objective, operands),
           [&](device::Device& /*device*/, const auto& sizes) { return open_attention(sizes); }),
       peers_(rank, decoder_.capacity().tokens),
       batch_(rank.device, decoder_.capacity().tokens, rank.sharding.slice()),
@@ -61,23 +61,12 @@ Stage::Stage(const Rank& rank, const Network::Shape& shape, const Objective& obj
                         loads()});
   }
   if (objective.router_loss > 0) router_losses_ = workspace_.take(DType::f32, losses_.rows, 1);
-  if (shape.keeps_keys) logits_ = workspace_.take(DType::f32, 1, decoder_.config().vocabulary);
   if (objective.counts_predictions)
     predictions_.emplace(rank.device, rank.sharding.config().vocabulary, passes * losses_.rows);
 }
 
 std::unique_ptr<kernels::AttentionRunner> Stage::open_attention(
     const kernels::AttentionRunner::Shape& shape) {
-  if (shape_.keeps_keys) {
-    std::vector<Index> layers;
-    for (Index layer = 0; layer < rank_.sharding.config().layers; ++layer) {
-      if (rank_.sharding[rank_.sharding.parameters().blocks[layer].qkv.weight].is_held)
-        layers.push_back(layer);
-    }
-    auto cached = std::make_unique<CachedAttention>(rank_.device, shape, layers);
-    cache_ = cached.get();
-    return cached;
-  }
   if (layout_.context == 1) return kernels::open_attention(rank_.device, shape);
   auto shared = std::make_unique<ContextAttention>(rank_.device, rank_.grid.context, shape);
   context_ = shared.get();
@@ -100,19 +89,21 @@ void Stage::load_batch(const data::Rows& data, Range rows) {
   rank_.device.enter_phase("data");
   host_batch_.clear();
   std::vector<Range> bounds;
-  std::vector<std::int32_t> places;
+  places_.clear();
+  loaded_rows_ = rows;
   for (Index row = rows.begin; row < rows.end; ++row) {
     const Index first = host_batch_.size();
     data.append(row, host_batch_);
     bounds.push_back({first, host_batch_.size()});
     // As if all rows were full, so that a token's dropout depends on no other row.
-    places.resize(host_batch_.size());
-    std::iota(places.begin() + first, places.end(), (row - rows.begin) * shape_.seq_len);
+    places_.resize(host_batch_.size());
+    std::iota(places_.begin() + first, places_.end(), (row - rows.begin) * shape_.seq_len);
   }
-  if (context_ == nullptr) return batch_.load(host_batch_, places);
+  if (context_ == nullptr) return batch_.load(host_batch_, places_);
   ContextCut cut(host_batch_, bounds, rank_.grid.place.context, layout_.context);
-  for (std::int32_t& place : cut.places) place = places[place];
-  batch_.load(cut.batch, cut.places);
+  for (std::int32_t& place : cut.places) place = places_[place];
+  places_ = cut.places;
+  batch_.load(cut.batch, places_);
   context_->load(cut);
 }
 
@@ -149,28 +140,6 @@ void Stage::exchange(const parallel::Beat& beat, const Deal& deal, bool training
   if (beat.sent.empty() && beat.received.empty()) return;
   rank_.grid.pipeline.exchange(messages(beat.sent, true), messages(beat.received, false));
   rank_.grid.pipeline.wait();
-}
-
-void Stage::fetch(WorkingWeights& weights, Index layer) const {
-  if (!layout_.shards_weights()) return;
-  const model::Parameters& parameters = decoder_.parameters();
-  const auto& blocks = parameters.blocks;
-  const auto fetch_with_adapters = [&](model::ParameterId id) {
-    weights.fetch(id);
-    for (const Index adapter : parameters[id].adapters) {
-      weights.fetch(parameters.factors[adapter].down);
-      weights.fetch(parameters.factors[adapter].up);
-    }
-  };
-  Range ids{0, blocks.front().ids.begin};
-  if (layer == std::ssize(blocks)) {
-    ids = {blocks.back().ids.end,
-           parameters.final_norm.bias.value_or(parameters.final_norm.weight) + 1};
-    fetch_with_adapters(parameters.head);
-  } else if (layer >= 0) {
-    ids = blocks[layer].ids;
-  }
-  for (model::ParameterId id = ids.begin; id < ids.end; ++id) fetch_with_adapters(id);
 }
 
 }  // namespace llmtrain::train

@@ -4,7 +4,6 @@
 
 #include "llmtrain/parallel/pipeline.hpp"
 #include "llmtrain/train/network.hpp"
-#include "train/cached_attention.hpp"
 #include "train/context_attention.hpp"
 #include "train/gradient_sums.hpp"
 #include "train/predictions.hpp"
@@ -34,8 +33,8 @@ class Stage {
 
   // As Network's.
   [[nodiscard]] Series take_metrics();
-  [[nodiscard]] std::vector<float> next_logits(std::span<const std::int32_t> tokens,
-                                               Index position);
+  void visit_states(const data::Rows& data, Range rows, const std::string& label,
+                    const Network::StateVisitor& visit);
 
  private:
   /// What one micro-batch leaves in one chunk between its forward and its backward pass.
@@ -69,12 +68,12 @@ class Stage {
   void load_batch(const data::Rows& data, Range rows);
   void exchange(const parallel::Beat& beat, const Deal& deal, bool training);
 
-  /// Layer -1 is the embedding, and the one after the last block is the head.
-  void fetch(WorkingWeights& weights, Index layer) const;
   /// A forward pass that keeps nothing but the chunk's output. `in` may be `top`.
   void infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top);
-  /// Runs all chunks so, and calls at_head after each: with its output if it is the last.
-  void infer_all(const Deal& deal, const std::function<void(const Tensor&)>& at_head);
+  /// Runs all chunks so, and calls at_head with each output of the last. With a label, it shows its
+  /// progress, waits for the device now and then, and can be interrupted.
+  void infer_all(const data::Rows& data, Range rows, const std::string& label,
+                 const std::function<void(const Tensor&)>& at_head);
   void forward(model::Pass pass, int chunk, Flight& flight);
   void predict(model::Pass pass, Flight& flight, const Update& update);
   void backward(model::Pass pass, int chunk, Flight& flight, bool follows_forward);
@@ -86,13 +85,14 @@ class Stage {
   Operands operands_;
   device::Arena workspace_;
   ContextAttention* context_ = nullptr;  ///< the decoder's, under context parallelism
-  CachedAttention* cache_ = nullptr;     ///< likewise, if keys are kept
   model::Decoder decoder_;
   SlicePeers peers_;
+  Range loaded_rows_;
   data::Batch host_batch_;
+  std::vector<std::int32_t> places_;  ///< DeviceBatch::places
   model::DeviceBatch batch_;
   std::vector<Flight> flights_;
-  Tensor losses_, router_losses_, logits_;
+  Tensor losses_, router_losses_;
   std::optional<Predictions> predictions_;
 };
 

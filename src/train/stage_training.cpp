@@ -13,13 +13,13 @@ void Stage::forward(model::Pass pass, int chunk, Flight& flight) {
   const Range layers = layout_.layers_of(chunk);
   rank_.device.enter_phase("forward");
   pass.balance.loads = flight.loads_below;
-  if (chunk == 0) fetch(weights, -1);
-  fetch(weights, layers.begin);
+  if (chunk == 0) weights.fetch_layer(-1);
+  weights.fetch_layer(layers.begin);
   if (chunk == 0) decoder_.embed(pass, saved.acquire(0).input);
   if (chunk == 0 && flight.loads_below) rank_.device.run(kernels::Fill{flight.loads_below});
   for (Index i = 0; i < layers.size(); ++i) {
     const bool is_top = i + 1 == layers.size();
-    if (!is_top || is_last(chunk)) fetch(weights, layers.begin + i + 1);
+    if (!is_top || is_last(chunk)) weights.fetch_layer(layers.begin + i + 1);
     decoder_.block(pass, layers.begin + i, saved.slot(i),
                    is_top ? flight.top : saved.acquire(i + 1).input);
     saved.forward_done(i, layers.size());
@@ -31,7 +31,7 @@ void Stage::predict(model::Pass pass, Flight& flight, const Update& update) {
   pass.outcomes = room_for_outcomes();
   std::optional<model::Teacher> teacher;
   if (operands_.teacher != nullptr) {
-    fetch(*operands_.teacher, decoder_.config().layers);
+    operands_.teacher->fetch_layer(decoder_.config().layers);
     teacher.emplace(model::Teacher{*operands_.teacher, flight.teacher,
                                    static_cast<float>(objective_.distillation)});
   }
@@ -55,8 +55,8 @@ void Stage::backward(model::Pass pass, int chunk, Flight& flight, bool follows_f
   pass.balance.loads = flight.all_loads;
   for (Index layer = layers.end - 1; is_needed(layer); --layer) {
     const model::BlockSlot& slot = flight.saved.acquire(layer - layers.begin);
-    fetch(operands_.weights, layer);
-    if (is_needed(layer - 1)) fetch(operands_.weights, layer - 1);
+    operands_.weights.fetch_layer(layer);
+    if (is_needed(layer - 1)) operands_.weights.fetch_layer(layer - 1);
     if (!follows_forward || layer + 1 < layers.end)  // otherwise the slot is intact
       decoder_.recompute(pass, layer, slot, shape_.recompute);
     decoder_.block_backward(pass, layer, slot, flight.top);

@@ -52,14 +52,21 @@ Index Stepper::memory_in_use() const {
                                                       : engine_.device->allocated_bytes();
 }
 
+std::optional<GeneratingStage> Stepper::generating_stage(Index step) const {
+  const auto stage = job_.recipe().generating_stage(updates_);
+  return stage && step >= stage->first_step ? stage : std::nullopt;
+}
+
 Stepper::Outcome Stepper::attempt(const Update& update) {
   Outcome outcome;
   const auto queue = [&] {
     engine_.totals.clear();
     outcome.series = engine_.recipe->update(update);
   };
-  // Only a mixture of experts waits for the device, to learn the sizes of its products.
-  job_.base().config().experts.count > 0 ? queue() : engine_.device->without_waiting(queue);
+  // The host needs the sizes of the experts' products, and the text that was generated.
+  job_.base().config().experts.count > 0 || generating_stage(update.step)
+      ? queue()
+      : engine_.device->without_waiting(queue);
   engine_.device->synchronize();
   outcome.gradient_norm = engine_.optimizer.gradient_norm(update);
   for (const auto& [name, value] : engine_.totals.read()) {
@@ -82,7 +89,12 @@ void Stepper::advance(Position& position) {
   const ScheduleOptions& schedule = job_.settings().schedule;
   const Index step = position.step + 1;
   const Range rows{position.rows, position.rows + schedule.global_batch};
-  const RowCounts counts = count_rows(*data_.train, rows, ranks_);
+  RowCounts counts = count_rows(*data_.train, rows, ranks_);
+  const auto generated = generating_stage(step);
+  if (generated) {
+    counts.targets = counts.tokens = static_cast<double>(generated->tokens);
+    counts.sequences = static_cast<double>(generated->sequences);
+  }
   Update update{step, updates_,      schedule.rate(step, updates_), job_.seed(), *data_.train,
                 rows, counts.targets};
   const bool scales_loss = engine_.network.type() == DType::f16;
@@ -107,7 +119,9 @@ void Stepper::advance(Position& position) {
   position.step = step;
   position.rows = rows.end;
   position.tokens += static_cast<Index>(counts.tokens);
-  flops_per_token_ = job_.flops_per_token(std::lround(counts.squared_lengths / counts.tokens));
+  flops_per_token_ =
+      generated ? generated->flops_per_token
+                : job_.flops_per_token(std::lround(counts.squared_lengths / counts.tokens));
   const double speed = speeds_.emplace_back(counts.tokens / seconds_.back());
   Series series{{"loss", result.loss},
                 {"lr", update.rate},
@@ -135,6 +149,9 @@ void Stepper::print_step(const Update& update, const Outcome& outcome, const Ser
   for (const auto& [name, value] : outcome.metrics) {
     if (name == "accuracy" || name.starts_with("task_loss_"))
       more += fmt::format(" {}={:.3f}", name, value);
+  }
+  for (const auto& [name, value] : outcome.series) {
+    if (name.starts_with("head_")) more += fmt::format(" {}={:.3f}", name, value);
   }
   double waited = 0;
   for (const auto& [name, value] : traffic_) waited += name.starts_with("seconds") ? value : 0;

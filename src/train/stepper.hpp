@@ -38,6 +38,8 @@ class Stepper {
     Series metrics;
   };
 
+  /// If the update belongs to one.
+  [[nodiscard]] std::optional<GeneratingStage> generating_stage(Index step) const;
   /// The state changes only if the gradient is finite.
   Outcome attempt(const Update& update);
   /// Collective. Means over the ranks.

@@ -193,7 +193,7 @@ class Training {
   }
 
   Score score(const data::ScoringRows& rows, std::optional<Index> limit, const std::string& label) {
-    return engine_->network.score(rows, std::min(rows.size(), limit.value_or(rows.size())), label);
+    return engine_->score(rows, std::min(rows.size(), limit.value_or(rows.size())), label);
   }
 
   void validate(bool in_full) {

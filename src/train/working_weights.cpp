@@ -1,5 +1,7 @@
 #include "train/working_weights.hpp"
 
+#include "llmtrain/kernels/packed_weight.hpp"
+
 namespace llmtrain::train {
 
 using model::ParameterId;
@@ -29,6 +31,31 @@ WorkingWeights::WorkingWeights(const Rank& rank, Regrouping& regrouping, DType t
       entry.inner = entry.window->whole.row_range(part.inner);
     }
   }
+}
+
+void WorkingWeights::keep_packed() {
+  const model::Parameters& parameters = rank_.sharding.parameters();
+  const auto changes_weight = [&](Index adapter) {
+    return rank_.sharding.config().adapters[adapter].keeps_zeros;
+  };
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    Window* window = entries_[id].window;
+    const bool is_multiplied = parameters[id].role == model::Role::matrix || id == parameters.head;
+    if (window == nullptr || !is_multiplied || is_sharded(id) ||
+        std::ranges::any_of(parameters[id].adapters, changes_weight))
+      continue;
+    const Tensor& whole = window->whole;
+    if (const Index size = kernels::packed_elements(whole.type, whole.rows, whole.columns);
+        size > 0)
+      window->packed = rank_.device.allocate("packed weights", whole.type, size, 1);
+  }
+}
+
+Tensor WorkingWeights::packed(ParameterId id) {
+  Window* window = entries_[id].window;
+  if (window == nullptr || !window->packed) return {};
+  if (!std::exchange(window->is_packed, true)) kernels::pack_weight(window->whole, window->packed);
+  return window->packed;
 }
 
 bool WorkingWeights::is_sharded(ParameterId id) const {
@@ -67,6 +94,7 @@ void WorkingWeights::gather(ParameterId id) {
   window.occupant = id;
   window.arrived = replicas.either().mark();
   window.fp8.reset();
+  window.is_packed = false;
 }
 
 void WorkingWeights::fetch(ParameterId id) {
@@ -80,6 +108,28 @@ void WorkingWeights::fetch(ParameterId id) {
                     device::Stream::network);
   gather(id);
   entry.shared = entry.window->arrived;
+}
+
+void WorkingWeights::fetch_layer(Index layer) {
+  if (!rank_.grid.layout.shards_weights()) return;
+  const model::Parameters& parameters = rank_.sharding.parameters();
+  const auto& blocks = parameters.blocks;
+  const auto fetch_with_adapters = [&](model::ParameterId id) {
+    fetch(id);
+    for (const Index adapter : parameters[id].adapters) {
+      fetch(parameters.factors[adapter].down);
+      fetch(parameters.factors[adapter].up);
+    }
+  };
+  Range ids{0, blocks.front().ids.begin};
+  if (layer == std::ssize(blocks)) {
+    ids = {blocks.back().ids.end,
+           parameters.final_norm.bias.value_or(parameters.final_norm.weight) + 1};
+    fetch_with_adapters(parameters.head);
+  } else if (layer >= 0) {
+    ids = blocks[layer].ids;
+  }
+  for (model::ParameterId id = ids.begin; id < ids.end; ++id) fetch_with_adapters(id);
 }
 
 Tensor WorkingWeights::acquire(ParameterId id) {

@@ -20,6 +20,10 @@ class WorkingWeights final : public model::Weights {
                  const model::ParameterFilter& which = model::any_parameter,
                  WorkingWeights* others = nullptr);
 
+  /// Also keeps the matrices and the head in the form that a processor multiplies fastest. For
+  /// weights that seldom change.
+  void keep_packed();
+
   /// Where to write this rank's own rows before share(). Unless the parameter is direct, they do
   /// not stay there.
   [[nodiscard]] Tensor own(model::ParameterId id);
@@ -28,9 +32,13 @@ class WorkingWeights final : public model::Weights {
   /// Begins to gather a sharded parameter, which may push out that of two layers ago. The replicas
   /// call it together, before any of them acquires the parameter.
   void fetch(model::ParameterId id);
+  /// The same for all that a block uses. Layer -1 is the embedding, and the one after the last
+  /// block is the head.
+  void fetch_layer(Index layer);
 
   Tensor acquire(model::ParameterId id) override;
   kernels::Fp8Matrix acquire_fp8(model::ParameterId id) override;
+  Tensor packed(model::ParameterId id) override;
   void release(model::ParameterId /*id*/) override {}
 
  private:
@@ -40,6 +48,8 @@ class WorkingWeights final : public model::Weights {
     device::Event arrived;
     std::optional<model::Fp8Buffer> fp8_memory;
     std::optional<kernels::Fp8Matrix> fp8;  ///< made at the first use after a change
+    Tensor packed;
+    bool is_packed = false;  ///< likewise
   };
   struct Entry {
     Window* window = nullptr;

@@ -68,7 +68,9 @@ class Decoding : public test::InEachType {
     decoder.embed(pass, slots[0].input);
     decoder.block(pass, 0, slots[0], slots[1].input);
     decoder.block(pass, 1, slots[1], top);
-    decoder.logits(pass, top, logits);
+    const Tensor states = empty(logits.rows, config.width, type());
+    device->run(kernels::GatherRows{decoder.states(pass, top), batch.scored_tokens, states});
+    decoder.logits(pass, states, logits);
     decoder.head(pass, top, losses, d_stream, 1.0F / static_cast<float>(logits.rows));
     decoder.block_backward(pass, 1, slots[1], d_stream);
     decoder.block_backward(pass, 0, slots[0], d_stream);

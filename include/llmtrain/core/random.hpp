@@ -22,6 +22,7 @@ enum class Purpose : std::uint32_t {
   adapter_dropout = 8,
   initial_adapters = 9,
   sampling = 10,
+  initial_speculator = 12,
 };
 
 struct RandomBits {

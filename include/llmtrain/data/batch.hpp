@@ -14,6 +14,8 @@ struct Batch {
   std::vector<float> loss_weights;  ///< 0 where the target carries no loss
   std::vector<std::int32_t> positions;
   std::vector<Range> sequences;  ///< attention stays inside each
+  /// Of rows that look ahead: the tokens after each one's last target; -1 past the text's end.
+  std::vector<std::int32_t> following;
 
   [[nodiscard]] Index size() const { return static_cast<Index>(tokens.size()); }
 
@@ -23,6 +25,7 @@ struct Batch {
     loss_weights.clear();
     positions.clear();
     sequences.clear();
+    following.clear();
   }
 };
 

@@ -29,12 +29,13 @@ struct RecordFields {
   bool operator==(const RecordFields&) const = default;
 };
 
-/// What a row does after an input that is the end token.
+/// What a row does after an input that is the end token, and at its own end.
 struct DocumentRules {
   bool reset_positions = false;
   bool reset_attention = false;
   bool mask_end_loss = false;
   std::optional<Index> end_token;
+  Index lookahead = 0;  ///< no key: how many tokens of Batch::following the recipe wants for a row
 
   [[nodiscard]] bool any() const { return reset_positions || reset_attention || mask_end_loss; }
 };

@@ -145,11 +145,31 @@ class Device {
   /// Runs code that must only queue work, so that a GPU never idles. A rehearsal checks that.
   virtual void without_waiting(const std::function<void()>& work) const { work(); }
 
+  /// Returns a function that queues what `work` would, with the operands that it has now. On a GPU
+  /// that is one launch of a CUDA graph. `work` may do nothing but run operations.
+  [[nodiscard]] virtual std::function<void()> record_launches(std::function<void()> work) const {
+    return work;
+  }
+
   /// For libraries; null unless work really goes to a GPU.
   [[nodiscard]] virtual const CudaQueue* cuda_queue(Stream /*stream*/) const { return nullptr; }
 
  protected:
   explicit Device(Kind kind) : kind_(kind) {}
+
+  /// Hides operations from the observer for the length of a scope.
+  class Unobserved {
+   public:
+    explicit Unobserved(const Device& device)
+        : device_(device), observer_(std::exchange(device.observer_, nullptr)) {}
+    Unobserved(const Unobserved&) = delete;
+    Unobserved& operator=(const Unobserved&) = delete;
+    ~Unobserved() { device_.observer_ = observer_; }
+
+   private:
+    const Device& device_;
+    Observer* observer_;
+  };
 
   /// The memory of a tensor that lies on the host.
   static std::span<std::byte> bytes_of(const Tensor& tensor);
@@ -174,7 +194,7 @@ class Device {
 
   Kind kind_;
   std::array<BytesByUse, 2> bytes_by_use_;
-  Observer* observer_ = nullptr;
+  mutable Observer* observer_ = nullptr;
 };
 
 std::unique_ptr<Device> open_host();

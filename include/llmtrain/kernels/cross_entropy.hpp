@@ -36,6 +36,16 @@ struct CrossEntropy {
   LLMTRAIN_OPERATION;
 };
 
+/// Counts the rows whose likeliest class is the target. All but `targets` are fp32 columns.
+struct CountHits {
+  Tensor sums;
+  Tensor targets;
+  Tensor hits;
+  Tensor unbroken;  ///< 1 until the row has missed in some call, and then 0
+  Tensor unbroken_hits;
+  LLMTRAIN_OPERATION;
+};
+
 /// Another model's prediction, which takes a share of each row's target.
 struct SoftTargets {
   Tensor logits;

@@ -31,6 +31,7 @@ struct Matmul {
   bool accumulate = false;
   Index batch = 1;
   Index out_batch_step = 0;
+  Tensor packed;  ///< optional, on the host: the transposed `right` as pack_weight() leaves it
   LLMTRAIN_OPERATION;
 
   void check_shapes() const {

@@ -117,8 +117,10 @@ class Decoder {
   void head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in = {}, float loss_scale = 0,
             const Teacher* teacher = nullptr) const;
 
-  /// All logits of the scored tokens, for callers that need them whole.
-  void logits(const Pass& pass, Tensor in, Tensor out) const;
+  /// What the head multiplies, for all tokens. It lasts until the decoder is next used.
+  [[nodiscard]] Tensor states(const Pass& pass, Tensor in) const;
+  /// This slice's logits of some of those.
+  void logits(const Pass& pass, const Tensor& states, const Tensor& out) const;
 
  private:
   class Steps;
@@ -133,7 +135,6 @@ class Decoder {
   [[nodiscard]] Tensor rotary_table() const;
   /// The final norm of the tokens that carry loss, in the first rows of `room`.
   [[nodiscard]] Tensor scored_states(const Pass& pass, const Tensor& in, const Tensor& room) const;
-  void multiply_head(const Pass& pass, const Tensor& states, const Tensor& logits) const;
   /// The logits of some of those tokens, and their sums.
   void predict(const Pass& pass, const Tensor& states, const Tensor& targets, const Tensor& logits,
                const Tensor& sums) const;

@@ -12,6 +12,10 @@
 
 namespace llmtrain::model {
 
+/// The members and starts of kernels::RowGroups, for rows with these keys.
+std::pair<std::vector<std::int32_t>, std::vector<std::int32_t>> group_rows(
+    const std::vector<std::int32_t>& keys);
+
 /// A packed batch on the device. Each tensor is one column, cut to the live count.
 class DeviceBatch {
  public:

@@ -18,6 +18,8 @@ class Weights {
   virtual Tensor acquire(ParameterId id) = 0;
   /// The same for a block's matrix in FP8. Only passes that use FP8 ask.
   virtual kernels::Fp8Matrix acquire_fp8(ParameterId id) = 0;
+  /// kernels::Matmul::packed of a matrix or the head that is acquired, if the owner keeps that.
+  virtual Tensor packed(ParameterId /*id*/) { return {}; }
   virtual void release(ParameterId id) = 0;
 };
 

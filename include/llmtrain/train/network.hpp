@@ -6,6 +6,7 @@
 
 #include "llmtrain/model/decoder.hpp"
 #include "llmtrain/model/source.hpp"
+#include "llmtrain/train/generator.hpp"
 #include "llmtrain/train/rank.hpp"
 #include "llmtrain/train/totals.hpp"
 #include "llmtrain/train/update.hpp"
@@ -26,6 +27,8 @@ struct Objective {
   double distillation = 0;  ///< the share of each target that the base model's prediction takes
   double router_loss = 0;   ///< the weight of the experts' auxiliary loss
   bool counts_predictions = false;
+  /// If the recipe takes the states in place of the head: what it spends on a token.
+  std::optional<double> own_head_flops;
 };
 
 /// How many micro-batches of at most `micro_batch` rows each rank makes of its part of `rows`.
@@ -60,8 +63,9 @@ class Network {
     model::Recompute recompute = model::Recompute::none;
     bool offload_activations = false;
     Index gradient_rows = 0;  ///< the most that one call of accumulate() covers
-    bool keeps_keys =
-        false;  ///< of one row, for next_logits(), which is then its only kind of pass
+    GeneratorShape generation;
+    bool only_generates = false;
+    bool packs_weights = false;  ///< see kernels/packed_weight.hpp
   };
 
   Network(const Rank& rank, const model::Source& base, const Shape& shape, Objective objective);
@@ -70,6 +74,9 @@ class Network {
   ~Network();
 
   [[nodiscard]] DType type() const { return type_; }
+  [[nodiscard]] bool only_generates() const { return !stage_; }
+  /// If its shape asked for one.
+  [[nodiscard]] Generator& generator() const { return *generator_; }
   [[nodiscard]] Range own_rows(model::ParameterId id) const { return rank_.sharding[id].own.held; }
   /// Where to write those rows before share_weights(). They stay there only if keeps_own_weights().
   [[nodiscard]] Tensor own_weights(model::ParameterId id) const;
@@ -99,10 +106,14 @@ class Network {
   /// Waits for the device. The metrics of the predictions since the last call, if they are counted.
   [[nodiscard]] Series take_metrics();
 
-  /// Takes tokens of the one row from `position` on, and returns the logits that follow the last,
-  /// the same on every rank. It remembers the tokens before `position` from earlier calls.
-  [[nodiscard]] std::vector<float> next_logits(std::span<const std::int32_t> tokens,
-                                               Index position);
+  /// Gets this rank's share of a micro-batch's states, and for each its place: the number of its
+  /// row among `rows`, times seq_len, plus its column.
+  using StateVisitor =
+      std::function<void(Tensor states, Range rows, std::span<const std::int32_t> places)>;
+  /// Runs rows forward, up to the final norm. Without a label for its progress, it only queues
+  /// work.
+  void visit_states(const data::Rows& data, Range rows, const std::string& label,
+                    const StateVisitor& visit);
 
   Score score(const data::Rows& data, Index rows, const std::string& label);
 
@@ -119,6 +130,7 @@ class Network {
   std::unique_ptr<WorkingWeights> teacher_;
   std::unique_ptr<GradientSums> gradients_;
   std::unique_ptr<Stage> stage_;
+  std::unique_ptr<Generator> generator_;
   Totals scores_;
 };
 

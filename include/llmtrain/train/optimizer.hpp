@@ -61,6 +61,9 @@ class Optimizer {
   /// rank's: `memory`, if that is given.
   Tensor add(const std::string& name, model::ParameterId id, const std::vector<Index>& row_shape,
              Treatment treatment, Tensor memory = {});
+  /// The same for an array beside the model, whose rows all ranks divide evenly.
+  Tensor add_beside(const std::string& name, Index rows, Index columns, Treatment treatment,
+                    Tensor memory = {});
   /// The same for an array that checkpoints hold and no step changes.
   Tensor hold(const std::string& name, model::ParameterId id, const std::vector<Index>& row_shape);
 
@@ -91,6 +94,8 @@ class Optimizer {
 
   StateArray shard(const std::string& name, model::ParameterId id, std::vector<Index> shape,
                    Tensor memory);
+  StateArray with_memory(StateArray array);
+  Tensor train(Trained added);
   [[nodiscard]] bool uses_muon(const Treatment& treatment) const {
     return muon_ && treatment.is_matrix;
   }

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "llmtrain/train/drafter.hpp"
 #include "llmtrain/train/network.hpp"
 #include "llmtrain/train/optimizer.hpp"
 #include "llmtrain/train/settings.hpp"
@@ -45,6 +46,9 @@ class Recipe {
   /// Sets the trained arrays of a new run. Until it returns, gradients and moments hold nothing.
   virtual void initialise(const data::TrainingRows& data) = 0;
 
+  /// The same without data, where the definition has_ready_start().
+  virtual void load_ready_start() {}
+
   /// Queues the update, without waiting for the device, and returns further values to log. After an
   /// overflow it is called again for the same update.
   virtual Series update(const Update& update) = 0;
@@ -59,8 +63,25 @@ class Recipe {
   [[nodiscard]] virtual std::string result_name() const = 0;
   virtual std::vector<Baseline> baselines() { return {}; }
 
+  /// Scores the result on the first `rows` rows, if that is not the network's next-token loss.
+  virtual std::optional<Score> score(const data::Rows& /*data*/, Index /*rows*/,
+                                     const std::string& /*label*/) {
+    return {};
+  }
+
+  /// What guesses tokens for the network's generator, if the result can.
+  virtual Drafter* drafter() { return nullptr; }
+
   /// Writes the result into an empty folder.
   virtual void export_to(const std::filesystem::path& folder) = 0;
+};
+
+/// The updates, up to the last, in which a recipe trains on text that the base model makes.
+struct GeneratingStage {
+  Index first_step = 0;
+  Index sequences = 0;  ///< of each update
+  Index tokens = 0;
+  double flops_per_token = 0;
 };
 
 /// A recipe's keys, and all that is known of it before any memory exists.
@@ -78,6 +99,19 @@ class RecipeDefinition {
   /// Collective. Refuses a fault in the files that only a new run reads.
   virtual void check_start(const model::Source& /*base*/, const deck::Schema& /*schema*/,
                            const parallel::Communicator& /*ranks*/) const {}
+
+  /// Refuses what only training cannot do, before anything is planned.
+  virtual void check_training(const Settings& /*settings*/, const deck::Schema& /*schema*/) const {}
+
+  /// Whether the deck names a trained result to start from, which serves where no checkpoint is.
+  [[nodiscard]] virtual bool has_ready_start() const { return false; }
+  [[nodiscard]] virtual bool drafts() const { return false; }
+
+  /// What it asks of the network's generator, where so many copies of the model share the work.
+  [[nodiscard]] virtual GeneratorShape generation(int /*copies*/) const { return {}; }
+  [[nodiscard]] virtual std::optional<GeneratingStage> generating_stage(Index /*updates*/) const {
+    return {};
+  }
 
   /// What it adds to the base model. Their factors follow that model's parameters.
   [[nodiscard]] virtual std::vector<model::Adapter> adapters() const { return {}; }

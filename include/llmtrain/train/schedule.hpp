@@ -22,6 +22,7 @@ struct ScheduleOptions {
   std::optional<Index> cooldown_steps;
   std::optional<Index> decay_steps;
   double plateau_fraction = 0;
+  std::optional<Index> first_stage_steps;  ///< no key of this group: the speculator sets it
 
   /// The keys that, with the run's length, decide every rate.
   static constexpr std::array curve_keys{"schedule.lr",           "schedule.min_lr",
@@ -46,6 +47,11 @@ struct ScheduleOptions {
   /// The rate of update `step`, counted from 1, in a run of `updates`.
   [[nodiscard]] double rate(Index step, Index updates) const;
 
+  /// The length of the first stage of 'two_stage'.
+  [[nodiscard]] Index first_stage(Index updates) const {
+    return first_stage_steps.value_or(updates * 5 / 7);
+  }
+
   /// The last update before the cool-down, where there is one.
   [[nodiscard]] std::optional<Index> cooldown_start(Index updates) const;
 
@@ -64,6 +70,8 @@ struct ScheduleOptions {
   [[nodiscard]] double warmup(Index updates) const;
   [[nodiscard]] double plateau_end(Index updates) const;
   [[nodiscard]] Index cooldown(Index updates) const;
+  [[nodiscard]] double stage_warmup(Index length) const;
+  [[nodiscard]] double two_stage_rate(Index step, Index updates) const;
   [[nodiscard]] double annealing_rate(Index step, Index updates) const;
   [[nodiscard]] double warmup_decay_rate(Index step, Index updates) const;
 };

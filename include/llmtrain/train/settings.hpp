@@ -94,6 +94,10 @@ struct GenerateOptions {
   double temperature = 0;
   Index top_k = 0;
   double top_p = 1;
+  std::optional<Index> context;
+  bool cache = true;
+  std::optional<bool> speculate;
+  std::optional<Index> tree;
 
   void declare(deck::Schema& schema);
   void validate(const deck::Schema& schema) const;

@@ -122,6 +122,24 @@ class Cuda final : public Device {
     lend({&tensor, 1}, Stream::compute, access, [&](auto lent) { work(lent.front()); });
   }
 
+  [[nodiscard]] std::function<void()> record_launches(std::function<void()> work) const override {
+    const Unobserved unobserved(*this);  // the events of a profile have no place in a graph
+    cudaStream_t stream = line(Stream::compute).queue.stream;
+    // Other threads, such as a checkpoint's, go on calling CUDA meanwhile.
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal),
+          "cudaStreamBeginCapture");
+    work();
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(stream, &graph), "cudaStreamEndCapture");
+    const Owned<cudaGraph_t> recorded(graph, cudaGraphDestroy);
+    cudaGraphExec_t instance = nullptr;
+    check(cudaGraphInstantiateWithFlags(&instance, graph, 0), "cudaGraphInstantiateWithFlags");
+    const std::shared_ptr<CUgraphExec_st> launchable(instance, cudaGraphExecDestroy);
+    return [launchable, stream] {
+      check(cudaGraphLaunch(launchable.get(), stream), "cudaGraphLaunch");
+    };
+  }
+
   [[nodiscard]] const CudaQueue* cuda_queue(Stream stream) const override {
     return &line(stream).queue;
   }

@@ -3,16 +3,15 @@
 #include <array>
 #include <vector>
 
-#include <dnnl.hpp>
+#include <dnnl.h>
 
 #include "device/address.hpp"
+#include "kernels/cpu/onednn_product.hpp"
 #include "llmtrain/device/host.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
 
 namespace llmtrain::kernels {
 namespace {
-
-using dnnl::memory;
 
 using device::pointer_to;
 
@@ -59,57 +58,6 @@ void multiply_widened(const Matmul& op) {
   Combine{.in = wide.out, .out = op.out}.run(device::HostQueue{});
 }
 
-memory::desc describe(const Factor& factor) {
-  const Index stride = factor.tensor.stride;
-  return {{factor.rows(), factor.columns()},
-          factor.tensor.type == DType::f32 ? memory::data_type::f32 : memory::data_type::bf16,
-          factor.transposed ? memory::dims{1, stride} : memory::dims{stride, 1}};
-}
-
-void multiply_bf16(const Matmul& op) {
-  static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
-  thread_local dnnl::stream stream(engine);
-  const memory left(describe(op.left), engine, pointer_to<void>(op.left.tensor));
-  const memory right(describe(op.right), engine, pointer_to<void>(op.right.tensor));
-  const memory out(describe(plain(op.out)), engine, pointer_to<void>(op.out));
-  dnnl::post_ops after;
-  if (op.scale != 1) {
-#if DNNL_VERSION_MAJOR >= 3
-    after.append_eltwise(dnnl::algorithm::eltwise_linear, op.scale, 0);
-#else
-    after.append_eltwise(1, dnnl::algorithm::eltwise_linear, op.scale, 0);
-#endif
-  }
-  if (op.accumulate) after.append_sum();
-  dnnl::primitive_attr attributes;
-  attributes.set_post_ops(after);
-  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-  // oneDNN caches primitives by description, so this is a look-up after the first call.
-#if DNNL_VERSION_MAJOR >= 3
-  const dnnl::matmul::primitive_desc product(engine, left.get_desc(), right.get_desc(),
-                                             out.get_desc(), attributes);
-#else
-  const dnnl::matmul::primitive_desc product({left.get_desc(), right.get_desc(), out.get_desc()},
-                                             attributes, engine);
-#endif
-  thread_local std::vector<std::byte> scratch;
-  scratch.resize(std::max(scratch.size(), product.scratchpad_desc().get_size()));
-  dnnl::matmul(product).execute(
-      stream, {{DNNL_ARG_SRC, left},
-               {DNNL_ARG_WEIGHTS, right},
-               {DNNL_ARG_DST, out},
-               {DNNL_ARG_SCRATCHPAD, memory(product.scratchpad_desc(), engine, scratch.data())}});
-  stream.wait();
-}
-
-bool has_bf16_products() {
-  static const bool has = [] {
-    const auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
-  }();
-  return has;
-}
-
 }  // namespace
 
 void Matmul::run(const device::HostQueue& queue) const {
@@ -120,10 +68,10 @@ void Matmul::run(const device::HostQueue& queue) const {
   for (Index i = 0; i < batch; ++i) {
     if (bias)
       Combine{.bias = bias, .addend = accumulate ? one.out : Tensor{}, .out = one.out}.run(queue);
-    if (left.tensor.type == DType::f32) {
+    if (packed || (left.tensor.type == DType::bf16 && has_bf16_products())) {
+      multiply_by_primitive(one);
+    } else if (left.tensor.type == DType::f32) {
       multiply_fp32(one);
-    } else if (left.tensor.type == DType::bf16 && has_bf16_products()) {
-      multiply_bf16(one);
     } else {
       multiply_widened(one);
     }

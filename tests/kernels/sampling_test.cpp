@@ -1,5 +1,3 @@
-#include "llmtrain/train/sampler.hpp"
-
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -7,6 +5,7 @@
 
 #include <gtest/gtest.h>
 
+#include "llmtrain/train/sampler.hpp"
 #include "support/support.hpp"
 
 namespace llmtrain::train {
