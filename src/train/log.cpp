@@ -1,10 +1,22 @@
 #include "train/log.hpp"
 
+#include <chrono>
 #include <limits>
 
 #include "llmtrain/io/hdf5.hpp"
 
 namespace llmtrain::train {
+namespace {
+
+auto members(auto& series, const std::string& group) {
+  return std::pair{series.lower_bound(group + '/'), series.lower_bound(group + char{'/' + 1})};
+}
+
+}  // namespace
+
+double unix_seconds() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 void Log::add(const std::string& group, Index step, const Series& values) {
   constexpr double missing = std::numeric_limits<double>::quiet_NaN();
@@ -17,9 +29,29 @@ void Log::add(const std::string& group, Index step, const Series& values) {
     series[prefix + name].resize(row, missing);
     series[prefix + name].push_back(value);
   }
-  for (auto& [name, column] : series) {
-    if (name.starts_with(prefix)) column.resize(row + 1, missing);
+  for (auto [at, end] = members(series, group); at != end; ++at)
+    at->second.resize(row + 1, missing);
+}
+
+std::vector<std::string> Log::groups() const {
+  std::vector<std::string> names;
+  for (auto at = series.begin(); at != series.end(); at = members(series, names.back()).second)
+    names.push_back(at->first.substr(0, at->first.find('/')));
+  return names;
+}
+
+std::span<const double> Log::column(const std::string& name) const {
+  const auto found = series.find(name);
+  return found == series.end() ? std::span<const double>{} : found->second;
+}
+
+Series Log::row(const std::string& group, std::size_t number) const {
+  Series values;
+  for (auto [at, end] = members(series, group); at != end; ++at) {
+    std::string name = at->first.substr(group.size() + 1);
+    if (name != "step") values.emplace_back(std::move(name), at->second.at(number));
   }
+  return values;
 }
 
 void Log::write(const std::filesystem::path& file, const parallel::Layout& layout) const {

@@ -1,14 +1,25 @@
 #include "llmtrain/train/optimizer.hpp"
 
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/muon.hpp"
+#include "llmtrain/kernels/statistics.hpp"
 #include "llmtrain/kernels/sums.hpp"
 #include "train/muon.hpp"
+#include "train/tensor_statistics.hpp"
 
 namespace llmtrain::train {
+namespace {
+
+void sum_by_row(const device::Device& device, const Gradient& gradient, Tensor sums) {
+  if (!gradient.stored) return device.run(kernels::Fill{sums});
+  device.run(kernels::RowSums{.in = gradient.stored, .sums = sums});
+}
+
+}  // namespace
 
 Gradient stored_gradient(const device::Device& device, Tensor values) {
   return {[&device, values](Tensor squares) {
@@ -27,7 +38,11 @@ Optimizer::Optimizer(const Rank& rank, OptimizerOptions options, DType type, Pla
       placement_(placement),
       training_(training),
       total_squares_(rank.device.allocate("workspace", DType::f64, 1, 1)) {
-  if (!training || options_.kind != "muon") return;
+  if (!training) return;
+  veto_ = rank.device.allocate("workspace", DType::f64, 1, 1);
+  row_statistics_ =
+      rank.device.allocate("workspace", DType::f32, 4096, kernels::RowStatistics::columns);
+  if (options_.kind != "muon") return;
   std::vector<Orthogonaliser::Matrix> matrices;
   for (model::ParameterId id = 0; id < rank.sharding.parameters().size(); ++id) {
     if (rank.sharding.parameters()[id].role != model::Role::matrix) continue;
@@ -83,6 +98,7 @@ Tensor Optimizer::train(Trained added) {
   array.mean = moment();
   if (!uses_muon(array.treatment)) array.variance = moment();
   array.squares = rank_.device.allocate("workspace", DType::f32, values.rows, 1);
+  array.sums = rank_.device.allocate("workspace", DType::f32, values.rows, 1);
   return values;
 }
 
@@ -115,7 +131,7 @@ void Optimizer::clear_moments() const {
 }
 
 kernels::AdamWStep Optimizer::step_of(std::size_t array, const Update& update) const {
-  const auto& [value, id, treatment, mean, variance, squares] = arrays_[array];
+  const auto& [value, id, treatment, mean, variance, squares, sums] = arrays_[array];
   const auto correction = [&](double beta) {
     return 1 / (1 - std::pow(beta, static_cast<double>(update.step)));
   };
@@ -150,10 +166,12 @@ void Optimizer::keep_zeros(std::size_t array, const Gradient& gradient) const {
 
 void Optimizer::step(const Update& update, const std::vector<Gradient>& gradients) const {
   const device::Device& device = rank_.device;
-  device.run(kernels::Fill{total_squares_});
+  device.enter_phase("optimizer");
+  device.copy(veto_, total_squares_, device::Stream::compute);
   for (std::size_t i = 0; i < arrays_.size(); ++i) {
     keep_zeros(i, gradients.at(i));
     gradients[i].square_by_row(arrays_[i].squares);
+    if (update.is_inspected) sum_by_row(device, gradients[i], arrays_[i].sums);
     device.run(kernels::AddToTotal{arrays_[i].value.rows.reported_part(arrays_[i].squares), 1,
                                    total_squares_});
   }
@@ -181,7 +199,24 @@ void Optimizer::step_muon(const Update& update, const std::vector<Gradient>& gra
 }
 
 double Optimizer::gradient_norm(const Update& update) const {
-  return std::sqrt(download_fp64(rank_.device, total_squares_).front()) / update.loss_scale;
+  const double squares = download_fp64(rank_.device, total_squares_).front();
+  // The kernels take the step only if this fits fp32.
+  if (squares > std::numeric_limits<float>::max()) return std::numeric_limits<double>::infinity();
+  return std::sqrt(squares) / update.loss_scale;
+}
+
+std::vector<Optimizer::Stepped> Optimizer::stepped() const {
+  std::vector<Stepped> all;
+  for (const Trained& array : arrays_) {
+    const auto& [name, shape, rows, values] = array.value;
+    all.push_back({name, shape.front() * values.columns, rows.reported_part(values),
+                   rows.reported_part(array.squares), rows.reported_part(array.sums)});
+  }
+  return all;
+}
+
+Series Optimizer::inspect(const Update& update) const {
+  return describe_tensors(rank_, stepped(), update.loss_scale, row_statistics_);
 }
 
 }  // namespace llmtrain::train

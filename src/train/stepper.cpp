@@ -1,10 +1,11 @@
 #include "train/stepper.hpp"
 
 #include <cmath>
-#include <numeric>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"
+#include "train/by_rank.hpp"
+#include "train/faults.hpp"
 #include "train/loss_scale.hpp"
 #include "train/report.hpp"
 
@@ -16,10 +17,7 @@ double gibibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 30); }
 /// Without the first of the launch, where there are more.
 double recent_median(const std::vector<double>& values) {
   if (values.size() <= 1) return values.empty() ? 0 : values.front();
-  std::vector<double> recent(values.end() - std::min<Index>(std::ssize(values) - 1, 100),
-                             values.end());
-  std::ranges::sort(recent);
-  return std::midpoint(recent[(recent.size() - 1) / 2], recent[recent.size() / 2]);
+  return median({values.end() - std::min<Index>(std::ssize(values) - 1, 100), values.end()});
 }
 
 }  // namespace
@@ -31,19 +29,27 @@ Stepper::Stepper(const Job& job, Engine& engine, const RunData& data, Index upda
       engine_(engine),
       data_(data),
       updates_(updates),
-      peaks_(peaks) {
+      peaks_(peaks),
+      profile_(job, updates, ranks_) {
+  engine.totals.set_alarm(engine.optimizer.veto());
+  if (ranks_.is_root() && !job.settings().run.benchmark)
+    copies_.emplace(job.settings().log, job.folder());
   if (const auto bus_id = device::pci_bus_id(*engine.device)) sensors_.emplace(*bus_id);
 }
 
-Series Stepper::take_traffic() const {
-  Series series;
+Series Stepper::take_traffic(double busy_seconds) {
+  traffic_.clear();
   std::vector<double> values;
   for (const auto& [axis, traffic] : engine_.grid->take_traffic()) {
-    series.insert(series.end(), {{"bytes_sent_" + axis, 0}, {"seconds_waited_" + axis, 0}});
+    traffic_.insert(traffic_.end(), {{"bytes_sent_" + axis, 0}, {"seconds_waited_" + axis, 0}});
     values.insert(values.end(), {traffic.bytes_sent, traffic.seconds_waited});
+    busy_seconds -= traffic.seconds_waited;
   }
   ranks_.sum(values);
-  for (std::size_t i = 0; i < values.size(); ++i) series[i].second = values[i] / ranks_.size();
+  for (std::size_t i = 0; i < values.size(); ++i) traffic_[i].second = values[i] / ranks_.size();
+  auto [series, note] = slow_ranks_.compare(busy_seconds, ranks_);
+  if (!note.empty()) print_line(note);
+  series.insert(series.end(), traffic_.begin(), traffic_.end());
   return series;
 }
 
@@ -59,7 +65,9 @@ std::optional<GeneratingStage> Stepper::generating_stage(Index step) const {
 
 Stepper::Outcome Stepper::attempt(const Update& update) {
   Outcome outcome;
+  const Stopwatch clock;
   const auto queue = [&] {
+    engine_.device->enter_phase("weights");
     engine_.totals.clear();
     outcome.series = engine_.recipe->update(update);
   };
@@ -68,6 +76,7 @@ Stepper::Outcome Stepper::attempt(const Update& update) {
       ? queue()
       : engine_.device->without_waiting(queue);
   engine_.device->synchronize();
+  outcome.busy_seconds = clock.seconds();
   outcome.gradient_norm = engine_.optimizer.gradient_norm(update);
   for (const auto& [name, value] : engine_.totals.read()) {
     if (name == "loss") {
@@ -82,12 +91,67 @@ Stepper::Outcome Stepper::attempt(const Update& update) {
   return outcome;
 }
 
+Stepper::Outcome Stepper::attempt_scales(Update& update) {
+  Outcome outcome = attempt(update);
+  // An overflow of the forward pass is beyond the scale's help.
+  while (!outcome.is_applied() && std::isfinite(outcome.loss) &&
+         update.loss_scale > LossScaling::smallest) {
+    update.loss_scale /= 2;
+    const double earlier_seconds = outcome.busy_seconds;
+    outcome = attempt(update);
+    outcome.busy_seconds += earlier_seconds;
+  }
+  return outcome;
+}
+
+Stepper::Outcome Stepper::take(Update& update, const Log& log) {
+  const double first_scale = update.loss_scale;
+  Outcome outcome = attempt_scales(update);
+  if (outcome.is_applied()) return outcome;
+
+  const Fault fault = Fault::locate(engine_, outcome.loss);
+  const Index faults = Fault::count_in_window(log.column("train/nonfinite_rank"));
+  const auto end_job = [&](const std::string& more) {
+    fail(
+        "update {}: {}, and was not applied{}; check the model's weights and that rank's device, "
+        "or lower schedule.lr{}",
+        update.step, fault.description, more,
+        engine_.network.type() == DType::f16 ? ", or use bf16, which has fp32's range" : "");
+  };
+  if (faults >= job_.settings().optimizer.nonfinite_limit)
+    end_job(fmt::format(" ({} of the last {} updates, which is optimizer.nonfinite_limit)", faults,
+                        std::min(update.step, Fault::window)));
+  // A fault of the hardware passes, and the run then stays exact.
+  update.loss_scale = first_scale;
+  outcome = attempt_scales(update);
+  if (!outcome.is_applied()) {
+    // Until some update has succeeded, the model itself is in doubt, and must not be saved.
+    const auto is_finite = [](double norm) { return std::isfinite(norm); };
+    if (std::ranges::none_of(log.column("train/grad_norm"), is_finite)) end_job("");
+    update.loss_scale = first_scale;
+    outcome = {};
+  }
+  say("warning: update {}: {}; {}", update.step, fault.description,
+      outcome.is_applied() ? "a second attempt succeeded"
+                           : "a second attempt failed too, so it is skipped");
+  outcome.series.emplace_back("nonfinite_rank", fault.rank);
+  return outcome;
+}
+
 void Stepper::advance(Position& position) {
+  const Settings& settings = job_.settings();
+  const ScheduleOptions& schedule = settings.schedule;
+  const Index step = position.step + 1;
+  if (seconds_.empty() && position.step > 0) {
+    position.log.add(
+        "restarts", position.step,
+        {{"ranks", ranks_.size()}, {"unix_seconds", ranks_.max_of_real(unix_seconds())}});
+  }
   engine_.device->synchronize();
   engine_.grid->take_traffic();  // that of validation
+  Timeline timeline(*engine_.device, profile_.begin(step));
   const Stopwatch clock;
-  const ScheduleOptions& schedule = job_.settings().schedule;
-  const Index step = position.step + 1;
+  timeline.enter_phase("data");
   const Range rows{position.rows, position.rows + schedule.global_batch};
   RowCounts counts = count_rows(*data_.train, rows, ranks_);
   const auto generated = generating_stage(step);
@@ -97,23 +161,14 @@ void Stepper::advance(Position& position) {
   }
   Update update{step, updates_,      schedule.rate(step, updates_), job_.seed(), *data_.train,
                 rows, counts.targets};
+  update.is_inspected = settings.log.tensors_every > 0 && step % settings.log.tensors_every == 0;
+  const Index capacity = schedule.global_batch * job_.seq_len();
   const bool scales_loss = engine_.network.type() == DType::f16;
   if (scales_loss)
-    update.loss_scale = LossScaling::next(position.log.series["train/loss_scale"],
-                                          schedule.global_batch * job_.seq_len());
-  Outcome result = update.targets > 0 ? attempt(update) : Outcome{};
-  while (update.targets > 0 && !std::isfinite(result.gradient_norm)) {
-    // An overflow of the forward pass is beyond the scale's help.
-    if (!scales_loss || !std::isfinite(result.loss) || update.loss_scale <= LossScaling::smallest) {
-      fail(
-          "update {}: the gradient is not finite, and was not applied; check the model's weights, "
-          "or lower schedule.lr{}",
-          step, scales_loss ? ", or use bf16, which has fp32's range" : "");
-    }
-    update.loss_scale /= 2;
-    result = attempt(update);
-  }
+    update.loss_scale = LossScaling::next(position.log.column("train/loss_scale"), capacity);
+  Outcome result = update.targets > 0 ? take(update, position.log) : Outcome{};
   if (scales_loss) result.series.emplace_back("loss_scale", update.loss_scale);
+  timeline.finish();
   seconds_.push_back(ranks_.max_of_real(clock.seconds()));
 
   position.step = step;
@@ -128,18 +183,26 @@ void Stepper::advance(Position& position) {
                 {"grad_norm", result.gradient_norm},
                 {"tokens", position.tokens},
                 {"tokens_per_second", speed},
-                {"samples_per_second", counts.sequences / seconds_.back()}};
+                {"samples_per_second", counts.sequences / seconds_.back()},
+                {"fill", counts.tokens / static_cast<double>(capacity)},
+                {"target_ratio", counts.targets / static_cast<double>(capacity)},
+                {"seconds", seconds_.back()},
+                {"unix_seconds", ranks_.max_of_real(unix_seconds())}};
   const Series speeds = engine_.recipe->rates(
       speed / ranks_.size(), peaks_.data_sheet.value_or(peaks_.measured / ranks_.size()));
-  traffic_ = take_traffic();
+  const Series traffic = take_traffic(result.busy_seconds);
   const Series gpus = sensors_ ? pool_readings(sensors_->read(), ranks_) : Series{};
-  for (const Series& more :
-       {result.series, result.metrics, data_.series(position.rows), speeds, traffic_, gpus})
+  for (const Series& more : {result.series, result.metrics, data_.series(position.rows), speeds,
+                             traffic, gpus, timeline.pool(ranks_)})
     series.insert(series.end(), more.begin(), more.end());
   position.log.add("train", step, series);
+  if (update.is_inspected && result.is_applied())
+    position.log.add("tensors", step, engine_.optimizer.inspect(update));
+  copy_log(position.log);
+  profile_.add(step, timeline, engine_.device->kind());
 
   if (update.targets == 0) return say("step {} skipped: none of its tokens carries loss", step);
-  if (step % job_.settings().run.log_every == 0 || step == updates_)
+  if (result.is_applied() && (step % settings.run.log_every == 0 || step == updates_))
     print_step(update, result, speeds);
 }
 

@@ -93,6 +93,7 @@ class Training {
     data_ = std::make_unique<RunData>(job_, data::Need::everything, world_);
     updates_ = settings_.schedule.updates(data_->train->rows_per_pass());
     settings_.schedule.check_phases(updates_, job_.schema());
+    Profile::check(job_, updates_, world_);
     data_->print_use(job_, updates_);
   }
 
@@ -221,6 +222,7 @@ class Training {
 
   void write_log() {
     world_.on_root([&] { position_.log.write(folder_ / "log.h5", plan_.layout); });
+    stepper_->copy_log(position_.log);
     since_log_ = {};
   }
 

@@ -16,10 +16,13 @@ from harness import (
 
 from reference import Model
 
+PHASES = ["data", "weights", "forward", "head", "backward", "optimizer"]
 SERIES = {
     "train": {"step", "loss", "lr", "grad_norm", "tokens"}
-    | {"tokens_per_second", "samples_per_second"},
+    | {"tokens_per_second", "samples_per_second", "fill", "target_ratio", "seconds", "unix_seconds"}
+    | {f"{what}_{phase}" for what in ("seconds_in", "memory_gib") for phase in PHASES},
     "valid": {"step", "loss", "perplexity"},
+    "restarts": {"step", "ranks", "unix_seconds"},
 }
 OWN_SERIES = {
     "maskllm": {"scale", "temperature", "regulariser", "max_probability", "mask_change"},
@@ -27,7 +30,7 @@ OWN_SERIES = {
     "lora": {"perplexity"},
 }
 METRICS = {
-    f"{group}/{name}" for group in SERIES for name in ("accuracy", "precision", "recall", "f1")
+    f"{group}/{name}" for group in ("train", "valid") for name in ("accuracy", "precision", "recall", "f1")
 }
 
 
@@ -41,6 +44,8 @@ def test_the_log_holds_every_update_once(each_job, recipe):
         "bytes_sent_state",
         "seconds_waited_data",
         "seconds_waited_state",
+        "slowest_rank",
+        "seconds_behind",
     ):
         assert np.isnan(log.pop(f"train/{name}")).tolist() == [False] * 2 + [True] * 4
     for name in METRICS if recipe == "lora" else ():

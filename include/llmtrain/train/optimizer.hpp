@@ -20,6 +20,7 @@ struct StateArray {
 };
 
 /// The gradient of this rank's rows of a trained array, which need never exist in memory.
+/// One that is not stored must sum to zero, as that of a softmax's inputs does.
 struct Gradient {
   std::function<void(Tensor squares)> square_by_row;
   std::function<void(const kernels::AdamWStep&)> apply;
@@ -78,18 +79,34 @@ class Optimizer {
   void clear_moments() const;
 
   /// Collective. Queues the update, with a gradient for each array in the order of add(). If their
-  /// norm is not finite, nothing changes.
+  /// norm is not finite, or any rank's veto(), nothing changes.
   void step(const Update& update, const std::vector<Gradient>& gradients) const;
 
   /// Waits for the device. The norm of the last step's gradients, before clipping.
   [[nodiscard]] double gradient_norm(const Update& update) const;
+
+  /// An fp64 scalar that must be 0 or NaN at each step.
+  [[nodiscard]] Tensor veto() const { return veto_; }
+
+  /// The rows that this rank reports of an array, and by row those of its last gradient.
+  struct Stepped {
+    std::string name;
+    Index elements;  ///< of the whole array
+    Tensor values, gradient_squares;
+    Tensor gradient_sums;  ///< only after an inspected update
+  };
+  [[nodiscard]] std::vector<Stepped> stepped() const;
+
+  /// Collective; waits for the device. Statistics of the values after an inspected update, and of
+  /// its gradients before clipping.
+  [[nodiscard]] Series inspect(const Update& update) const;
 
  private:
   struct Trained {
     StateArray value;
     model::ParameterId id;
     Treatment treatment;
-    Tensor mean, variance, squares;
+    Tensor mean, variance, squares, sums;
   };
 
   StateArray shard(const std::string& name, model::ParameterId id, std::vector<Index> shape,
@@ -109,7 +126,7 @@ class Optimizer {
   bool training_;
   std::vector<Trained> arrays_;
   std::vector<StateArray> held_;
-  Tensor total_squares_;
+  Tensor total_squares_, veto_, row_statistics_;
   std::unique_ptr<Orthogonaliser> muon_;
   std::function<void()> before_change_ = [] {};
 };

@@ -17,6 +17,9 @@ class Totals {
  public:
   Totals(device::Device& device, parallel::Communicator ranks);
 
+  /// Keeps this fp64 scalar 0 while the terms of "loss" are finite, and makes it NaN otherwise.
+  void set_alarm(Tensor alarm) { alarm_ = alarm; }
+
   void clear();
 
   /// Adds factor * the sum of a contiguous fp32 tensor. All ranks must first use names in one
@@ -25,11 +28,13 @@ class Totals {
 
   /// Collective; waits for the device. The sums over all ranks, in the order of their first use.
   [[nodiscard]] Series read() const;
+  /// Waits for the device. This rank's part of one sum.
+  [[nodiscard]] double own(const std::string& name) const;
 
  private:
   const device::Device& device_;
   parallel::Communicator ranks_;
-  Tensor sums_;
+  Tensor sums_, alarm_;
   std::vector<std::string> names_;
 };
 

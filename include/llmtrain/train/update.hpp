@@ -16,6 +16,7 @@ struct Update {
   Range rows;
   double targets = 0;     ///< the sum of the loss weights of all its rows
   double loss_scale = 1;  ///< a factor on every gradient, which keeps small ones above 0 in fp16
+  bool is_inspected = false;  ///< statistics of each tensor are logged
 
   /// The share of the run that was complete before this update.
   [[nodiscard]] double progress() const {
