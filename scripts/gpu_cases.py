@@ -25,6 +25,8 @@ SMALL = [
     Small("pretrain", "gpt2-124m", ("bf16",), ("model.dropout=0.1", "optimizer.moments=bf16")),
     Small("pretrain", "mixtral-8x7b", ("fp32",), ("optimizer.kind=muon",)),
     Small("lora", "llama-3.2-1b", keys=("lora.dropout=0.1", "lora.tokens=3,5")),
+    # Rounding would soon lead to another text, except in fp32.
+    Small("speculator", "llama-3.2-1b", ("fp32",), ("speculator.generate_len=16",)),
 ]
 
 # Tried on two ranks, beside plain data parallelism.

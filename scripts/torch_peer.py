@@ -130,10 +130,66 @@ def lora(args: argparse.Namespace) -> Recipe:
     return model, micro_batch
 
 
+class Speculator(nn.Module):
+    """Three tied heads, as wide as the base."""
+
+    heads = 3
+
+    def __init__(self, width: int, vocab: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocab, width)
+        self.projections = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(2))
+        self.head = nn.Linear(width, vocab, bias=False)
+        self.gain, self.shift = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        decay = 0.5 ** (0.5 / self.heads)
+        self.token_weight = math.sqrt((1 - decay**2) * width / 2) / decay
+
+    def forward(self, state: Tensor, tokens: Tensor) -> Tensor:
+        n, losses = state.size(1), []
+        state = F.rms_norm(state, state.shape[-1:], eps=1e-6) / math.sqrt(2)
+        for i in range(self.heads):
+            mixed = self.projections[min(i, 1)](state)
+            mixed = mixed + self.token_weight * self.embedding(tokens[:, i : i + n])
+            state = F.gelu(F.rms_norm(mixed, mixed.shape[-1:], eps=1e-6) * self.gain + self.shift)
+            targets = tokens[:, i + 1 : i + 1 + n]
+            losses.append(F.cross_entropy(self.head(state).flatten(0, 1), targets.flatten()))
+        return torch.stack(losses).sum()
+
+
+def speculator(args: argparse.Namespace, stage: int) -> Recipe:
+    base = load_model(args, frozen=True).eval()
+    vocab = base.config.vocab_size
+    drafter = Speculator(base.config.hidden_size, vocab).to(args.device)
+    draft_loss, body = compiled(args, drafter), compiled(args, base.base_model)
+
+    def from_text() -> tuple[Tensor, int]:
+        x = random_tokens(args, vocab, args.micro, args.seq + drafter.heads + 1)
+        with torch.no_grad():
+            states = body(input_ids=x[:, : args.seq]).last_hidden_state
+        return draft_loss(states, x[:, 1:]), args.micro * args.seq
+
+    def from_generation() -> tuple[Tensor, int]:
+        x, cache, states, sampled = random_tokens(args, vocab, args.micro, 64), None, [], []
+        with torch.no_grad():
+            for _ in range(args.seq):
+                out = base.base_model(input_ids=x, past_key_values=cache, use_cache=True)
+                cache, state = out.past_key_values, out.last_hidden_state[:, -1]
+                top = base.get_output_embeddings()(state).topk(10)
+                x = top.indices.gather(1, torch.multinomial(top.values.float().softmax(-1), 1))
+                states.append(state)
+                sampled.append(x)
+        kept = torch.stack(states[: -drafter.heads], 1)
+        return draft_loss(kept, torch.cat(sampled, 1)), args.micro * args.seq
+
+    return drafter, from_text if stage == 1 else from_generation
+
+
 RECIPES: dict[str, Callable[[argparse.Namespace], Recipe]] = {
     "pretrain": pretrain,
     "maskllm": maskllm,
     "lora": lora,
+    "speculator1": lambda args: speculator(args, 1),
+    "speculator2": lambda args: speculator(args, 2),
 }
 
 

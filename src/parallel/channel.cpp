@@ -62,10 +62,10 @@ void Channel::exchange(std::vector<Message> sent, std::vector<Message> received)
   start(bytes, [&] { collectives_->exchange(sent, received); });
 }
 
-device::Event Channel::mark() const { return device_->record(stream_); }
+device::Event Channel::mark() const { return ranks_.size() == 1 ? device::Event{} : device_->record(stream_); }
 
 void Channel::wait(device::Event event) const {
-  if (ranks_.size() == 1 || event.number == 0) return;
+  if (event.number == 0) return;
   device_->time(traffic_->seconds_waited, [&] { device_->wait(Stream::compute, event); });
 }
 

@@ -102,15 +102,22 @@ class Model:
         assert tensors.keys() <= self.tensors.keys()
         return Model(self.config, self.tensors | tensors)
 
-    def logits(self, ids):
-        run, embedding, head = {
+    def _family(self):
+        """The blocks, and the names of the embedding and the head."""
+        return {
             "gpt2": (self._gpt2, "transformer.wte", "lm_head"),
             "gpt_bigcode": (self._gpt2, "transformer.wte", "lm_head"),
             "gpt_neox": (self._neox, "gpt_neox.embed_in", "embed_out"),
         }.get(self.config["model_type"], (self._llama, "model.embed_tokens", "lm_head"))
-        states = run(self.tensors[f"{embedding}.weight"][ids])
+
+    def states(self, ids):
+        run, embedding, _ = self._family()
+        return run(self.tensors[f"{embedding}.weight"][ids])
+
+    def logits(self, ids):
+        _, embedding, head = self._family()
         head = embedding if self.config["tie_word_embeddings"] else head
-        return states @ self.tensors[f"{head}.weight"].T
+        return self.states(ids) @ self.tensors[f"{head}.weight"].T
 
     def linear_inputs(self, rows):
         """What each linear layer of the blocks multiplies, over some rows of ids.
@@ -224,3 +231,35 @@ class Model:
             else:
                 x = x + self._gated_mlp(h, f"{block}.mlp", ["gate_proj", "up_proj", "down_proj"])
         return norm(x, "model.norm")
+
+
+class Speculator:
+    def __init__(self, arrays, heads, scale_input):
+        """A head that has no array of its own takes that of the one before."""
+        self.arrays = {name: values.astype(np.float64) for name, values in arrays.items()}
+        self.heads, self.scale_input = heads, scale_input
+
+    def _array(self, pattern, head):
+        name = pattern.format(head)
+        return self.arrays[name] if name in self.arrays else self._array(pattern, head - 1)
+
+    def judge(self, states, tokens):
+        """Losses and hits, as [head, state]. `tokens` starts with the one after the first state."""
+
+        def rms(x):
+            return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+
+        of_state = 0.5 ** (0.5 / self.heads)
+        of_token = np.sqrt((1 - of_state**2) * self.arrays["emb.0.weight"].shape[1] / 2)
+        state, count = rms(states) / np.sqrt(2) if self.scale_input else states, len(states)
+        losses, hits = [], []
+        for head in range(self.heads):
+            embedded = self._array("emb.{}.weight", head)[tokens[head : head + count]]
+            mixed = state @ self._array("proj.{}.weight", head).T + of_token / of_state * embedded
+            normed = rms(mixed) * self._array("ln.{}.weight", head)
+            state = activate(normed + self._array("ln.{}.bias", head), "gelu")
+            shares = softmax(state @ self._array("head.{}.weight", head).T)
+            targets = tokens[head + 1 : head + 1 + count]
+            losses.append(-np.log(shares[range(count), targets]))
+            hits.append(shares.argmax(-1) == targets)
+        return np.array(losses), np.array(hits)

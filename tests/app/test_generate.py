@@ -99,6 +99,24 @@ def test_every_layout_gives_that_text(tmp_path, family, ranks, layout, device):
     assert run.stdout == greedy(model)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_it_is_the_same_without_the_cache(tmp_path, family):
+    job, _ = talker(tmp_path, family)
+    job.set({"generate.temperature": 1})
+    assert generate(job, "generate.cache=F").stdout == generate(job).stdout
+
+
+@pytest.mark.parametrize("context", [6, 20])
+def test_a_cropped_context_goes_on_past_the_last_position(tmp_path, context):
+    job, model = talker(tmp_path, "gpt2")
+    text = PROMPT
+    for _ in range(70):
+        text += greedy(model, text[-context:], count=1)
+    run = generate(job, f"generate.context={context}", "generate.tokens=70")
+    assert PROMPT + run.stdout == text
+    job.refused("generate.context=999", command="generate", naming=["generate.context", "only"])
+
+
 def test_it_reports_on_stderr_and_changes_nothing(tmp_path):
     job, model = talker(tmp_path)
     before = snapshot(tmp_path)
@@ -120,7 +138,9 @@ def test_it_uses_a_checkpoint_and_its_keys_may_change_at_a_restart(tmp_path, rec
     trained = job.train()
     (tmp_path / "train.jsonl").unlink()
     newest, first = generate(job), generate(job, "checkpoint.step=1")
-    assert newest.stdout == greedy(trained.model) != greedy(model)
+    is_frozen = recipe == "speculator"
+    assert newest.stdout == greedy(model if is_frozen else trained.model)
+    assert (newest.stdout == greedy(model)) == is_frozen
     assert "after update 6" in newest.stderr
     assert "after update 1" in first.stderr
     assert generate(job, "parallel.shard=full", ranks=2).stdout == newest.stdout

@@ -281,7 +281,12 @@ ELSEWHERE = {
     "test_examples.py": "data.packing data.overlong data.mock_lengths data.prompt_field "
     "data.completion_field",
     "test_generate.py": "generate.prompt generate.prompt_file generate.tokens "
-    "generate.temperature generate.top_k generate.top_p",
+    "generate.temperature generate.top_k generate.top_p generate.cache generate.context",
+    "test_speculation.py": "generate.speculate generate.tree",
+    "test_speculator.py": "speculator.heads speculator.width speculator.tie speculator.scale_input "
+    "speculator.init speculator.from speculator.allow_other_base speculator.stage1_steps "
+    "speculator.prompt_len speculator.generate_len speculator.stage2_batch "
+    "speculator.stage2_micro_batch speculator.temperature speculator.top_k speculator.top_p",
     "test_layouts.py": "parallel.tensor parallel.pipeline parallel.context parallel.expert "
     "parallel.interleave parallel.stage_layers parallel.shard parallel.shard_degree",
     "test_log_formats.py": "log.json_lines log.tensorboard",

@@ -81,6 +81,7 @@ def awkward_job(folder, recipe, family):
     # A hard mask could turn rounding into another choice.
     job.set_for("maskllm", {"maskllm.noise": 0.5, "maskllm.prior": "wanda"})
     job.set_for("lora", {"lora.dropout": 0 if family == "mixtral" else 0.1, "schedule.lr": 0.01})
+    job.set_for("speculator", {"speculator.stage2_batch": 21, "speculator.stage2_micro_batch": 4})
     return job
 
 
@@ -144,6 +145,8 @@ def test_a_layout_gives_the_result_of_one_rank(alone, recipe, family, ranks, lay
         ("maskllm", "gpt_neox", "late", "tensor=2 shard_degree=2", "block"),
         ("pretrain", "mixtral", "late", "pipeline=2 stage_layers=4,1 expert=2", "block"),
         ("lora", "qwen3", "late", "tensor=2 pipeline=2 shard=full", "block"),
+        ("speculator", "qwen3", "late", "tensor=2 pipeline=2 interleave=2 shard=full", "none"),
+        ("speculator", "mixtral", "early", "context=2 expert=2", "none"),
     ],
 )
 def test_so_does_a_device_that_queues_its_work(alone, recipe, family, pace, layout, recompute):
