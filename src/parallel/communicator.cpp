@@ -7,6 +7,7 @@
 #include <mpi.h>
 
 #include "llmtrain/core/hash.hpp"
+#include "llmtrain/parallel/activity.hpp"
 #include "llmtrain/parallel/session.hpp"
 
 // MPI's default error handler ends the job, so return codes need no checks.
@@ -28,6 +29,7 @@ namespace {
 
 template <class T>
 void reduce_all(std::span<T> values, MPI_Datatype type, MPI_Op operation, MPI_Comm comm) {
+  const Waiting waiting;
   MPI_Allreduce(MPI_IN_PLACE, values.data(), narrow<int>(values.size()), type, operation, comm);
 }
 
@@ -96,6 +98,7 @@ Communicator Communicator::subgroup(std::span<const int> members) const {
   MPI_Comm_group(handle().comm, &parent);
   MPI_Group_incl(parent, narrow<int>(members.size()), members.data(), &group);
   auto created = std::make_shared<Handle>();
+  const Waiting waiting;
   MPI_Comm_create_group(handle().comm, group, /*tag=*/0, &created->comm);
   MPI_Group_free(&group);
   MPI_Group_free(&parent);
@@ -122,6 +125,7 @@ Communicator Communicator::same_node() const {
 }
 
 void Communicator::barrier() const {
+  const Waiting waiting;
   if (size_ > 1) MPI_Barrier(handle().comm);
 }
 
@@ -156,6 +160,7 @@ std::vector<Index> Communicator::gather_all(Index value) const {
 std::string Communicator::broadcast(std::string text, int from) const {
   if (size_ == 1) return text;
   auto length = narrow<Index>(text.size());
+  const Waiting waiting;
   MPI_Bcast(&length, 1, MPI_INT64_T, from, handle().comm);
   text.resize(length);
   MPI_Bcast(text.data(), narrow<int>(length), MPI_CHAR, from, handle().comm);
@@ -175,6 +180,7 @@ void Communicator::gather_rows(std::span<std::byte> matrix, Index rows) const {
     counts[member] = narrow<int>(owned.size());
     starts[member] = narrow<int>(owned.begin);
   }
+  const Waiting waiting;
   MPI_Allgatherv(MPI_IN_PLACE, 0, row, matrix.data(), counts.data(), starts.data(), row,
                  handle().comm);
   MPI_Type_free(&row);
@@ -198,6 +204,7 @@ void Communicator::reduce_rows(std::span<std::byte> matrix, Index rows, DType ty
       const auto part_of = [&](Range whole) { return whole.intersect(part.shifted(whole.begin)); };
       const Range sent = part_of(bytes_of(to));
       const Range kept = part_of(bytes_of(rank_));
+      const Waiting waiting;
       MPI_Sendrecv(matrix.data() + sent.begin, narrow<int>(sent.size()), MPI_BYTE, to, 0,
                    incoming.data(), narrow<int>(kept.size()), MPI_BYTE, from, 0, handle().comm,
                    MPI_STATUS_IGNORE);
@@ -209,6 +216,7 @@ void Communicator::reduce_rows(std::span<std::byte> matrix, Index rows, DType ty
 void Communicator::merge(std::span<std::byte> bytes) const {
   if (size_ == 1) return;
   for_each_countable(bytes, [&](std::byte* first, int count) {
+    const Waiting waiting;
     MPI_Allreduce(MPI_IN_PLACE, first, count, MPI_BYTE, MPI_BOR, handle().comm);
   });
 }
@@ -225,6 +233,7 @@ void Communicator::exchange(std::span<const Message> sent,
   };
   post(received, MPI_Irecv);
   post(sent, MPI_Isend);
+  const Waiting waiting;
   MPI_Waitall(narrow<int>(requests.size()), requests.data(), MPI_STATUSES_IGNORE);
 }
 

@@ -10,9 +10,13 @@
 #include <unistd.h>
 
 #include "llmtrain/core/console.hpp"
+#include "llmtrain/parallel/activity.hpp"
 
 namespace llmtrain::parallel {
 namespace {
+
+/// Apart from the world, where other calls may be pending.
+MPI_Comm failures = MPI_COMM_NULL;
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
@@ -64,12 +68,26 @@ int launcher_rank() {
   return 0;
 }
 
-struct Session::State {
-  MPI_Comm failures = MPI_COMM_NULL;  // apart from the world, where other calls may be pending
-  int rank = 0;
-};
+double unix_seconds() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
-Session::Session() : state_(std::make_unique<State>()) {
+bool all_ranks_have_failed() {
+  static const bool answer = [] {
+    constexpr double patience_seconds = 10;
+    MPI_Request all_failed = MPI_REQUEST_NULL;
+    MPI_Ibarrier(failures, &all_failed);
+    int done = 0;
+    for (const Stopwatch waited; done == 0 && waited.seconds() < patience_seconds;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      MPI_Test(&all_failed, &done, MPI_STATUS_IGNORE);
+    }
+    return done != 0;
+  }();
+  return answer;
+}
+
+Session::Session() {
   if (is_open_mpi) prepare_open_mpi();
   int granted = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &granted);
@@ -80,29 +98,23 @@ Session::Session() : state_(std::make_unique<State>()) {
     MPI_Finalize();
     refuse_unconnected_tasks();
   }
-  MPI_Comm_rank(MPI_COMM_WORLD, &state_->rank);
-  MPI_Comm_dup(MPI_COMM_WORLD, &state_->failures);
+  MPI_Comm_dup(MPI_COMM_WORLD, &failures);
 }
 
 Session::~Session() {
-  MPI_Comm_free(&state_->failures);
+  MPI_Comm_free(&failures);
   MPI_Finalize();
 }
 
-void Session::report(const Error& error) const {
-  constexpr double patience_seconds = 10;
-  MPI_Request all_failed = MPI_REQUEST_NULL;
-  MPI_Ibarrier(state_->failures, &all_failed);
-  for (const Stopwatch waited; waited.seconds() < patience_seconds;) {
-    int done = 0;
-    MPI_Test(&all_failed, &done, MPI_STATUS_IGNORE);
-    if (done != 0) {
-      if (state_->rank == 0) fmt::print(stderr, "{}\n", error.what());
-      return;
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+void Session::report(const Error& error) {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  if (all_ranks_have_failed()) {
+    if (rank == 0) fmt::print(stderr, "{}\n", error.what());
+    return;
   }
-  fmt::print(stderr, "{} (rank {} on {})\n", error.what(), state_->rank, host_name());
+  fmt::print(stderr, "{} (rank {} on {}, in {})\n", error.what(), rank, host_name(),
+             current_activity().name);
   MPI_Abort(MPI_COMM_WORLD, static_cast<int>(error.status()));
 }
 

@@ -23,9 +23,7 @@ std::optional<std::string> Deadline::judge(Index mark, double seconds, const std
   Operation& oldest = unfinished_.front();
   if (!fault.empty()) return fmt::format("{} failed: {}", oldest.name, fault);
   if (mark < oldest.marks.begun) return {};
-  // After a longer gap this process was suspended, and its peers with it.
-  constexpr double longest_gap_seconds = 1;
-  oldest.seconds_running += std::min(seconds, longest_gap_seconds);
+  oldest.seconds_running += seconds;
   if (oldest.seconds_running < limit_seconds_) return {};
   return fmt::format(
       "{} has not ended after {}; another rank or the network has stalled, or "
@@ -34,8 +32,12 @@ std::optional<std::string> Deadline::judge(Index mark, double seconds, const std
 }
 
 void end_job(const std::string& reason) {
-  constexpr int status = static_cast<int>(ExitStatus::failed);
   fmt::print(stderr, "{} (rank {} on {})\n", reason, launcher_rank(), host_name());
+  abort_job();
+}
+
+void abort_job() {
+  constexpr int status = static_cast<int>(ExitStatus::failed);
   // srun leaves the other ranks running unless MPI aborts them. MPI promises nothing to a second
   // thread, so this process ends whether or not that call gets through.
   std::thread([] {
@@ -47,27 +49,42 @@ void end_job(const std::string& reason) {
   std::_Exit(status);
 }
 
+std::jthread repeat(double seconds, std::function<void(double)> tick) {
+  return std::jthread([seconds, tick = std::move(tick)](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never_notified;
+    while (true) {
+      const Stopwatch gap;
+      never_notified.wait_for(lock, stop, std::chrono::duration<double>(seconds),
+                              [] { return false; });
+      if (stop.stop_requested()) return;
+      tick(std::min(gap.seconds(), 2 * seconds));
+    }
+  });
+}
+
 Watchdog::Watchdog(double deadline_seconds, Senses senses, Alarm alarm)
     : senses_(std::move(senses)),
       alarm_(std::move(alarm)),
       deadline_(deadline_seconds),
-      thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+      thread_(repeat(0.1, [this](double gap) { watch(gap); })) {}
 
 Marks Watchdog::add(std::string operation) {
   const std::scoped_lock lock(mutex_);
   return deadline_.add(std::move(operation));
 }
 
-void Watchdog::watch(const std::stop_token& stop) {
-  constexpr std::chrono::milliseconds interval(100);
-  std::condition_variable_any never_notified;
-  std::unique_lock lock(mutex_);
-  while (!stop.stop_requested()) {
-    const Stopwatch gap;
-    never_notified.wait_for(lock, stop, interval, [] { return false; });
-    if (const auto reason = deadline_.judge(senses_.mark(), gap.seconds(), senses_.fault()))
-      return alarm_(*reason);
+void Watchdog::watch(double gap) {
+  const std::scoped_lock lock(mutex_);
+  if (has_alarmed_) return;
+  if (const Index mark = senses_.mark(); mark != std::exchange(mark_, mark)) {
+    waiting_.reset();
+    if (mark % 2 == 1) waiting_.emplace(Waiting::On::gpu);
   }
+  const auto reason = deadline_.judge(mark_, gap, senses_.fault());
+  has_alarmed_ = reason.has_value();
+  if (reason) alarm_(*reason);
 }
 
 }  // namespace llmtrain::parallel

@@ -8,10 +8,12 @@
 #include <thread>
 
 #include "llmtrain/core/integers.hpp"
+#include "llmtrain/parallel/activity.hpp"
 
 namespace llmtrain::parallel {
 
-/// The numbers that a stream publishes just before and just after an operation. They count from 1.
+/// The numbers that a stream publishes just before and just after an operation. They count from 1,
+/// so the first is odd.
 struct Marks {
   Index begun = 0;
   Index ended = 0;
@@ -41,8 +43,15 @@ class Deadline {
   std::deque<Operation> unfinished_;
 };
 
+/// Ends all ranks. Any thread may call it.
+[[noreturn]] void abort_job();
+
 /// Prints the reason with this rank and its host, and ends all ranks. Any thread may call it.
 [[noreturn]] void end_job(const std::string& reason);
+
+/// A thread that calls `tick` at that interval, with the seconds since the last call. Time in which
+/// the process was suspended, and its peers with it, does not count.
+std::jthread repeat(double seconds, std::function<void(double gap)> tick);
 
 /// Applies a Deadline from a thread of its own, so that it holds wherever the rank is waiting.
 class Watchdog {
@@ -59,12 +68,15 @@ class Watchdog {
   Marks add(std::string operation);
 
  private:
-  void watch(const std::stop_token& stop);
+  void watch(double gap);
 
   Senses senses_;
   Alarm alarm_;
   std::mutex mutex_;
   Deadline deadline_;
+  Index mark_ = 0;
+  std::optional<Waiting> waiting_;
+  bool has_alarmed_ = false;
   std::jthread thread_;  // last, so that it stops before the rest goes
 };
 

@@ -6,7 +6,8 @@ std::unique_ptr<Engine> Engine::start(const Job& job, const Machine& machine, co
   std::unique_ptr<device::Device> device;
   machine.world.agree([&] { device = machine.open_device(); });
   std::optional<double> nccl_deadline;
-  if (machine.uses_nccl) nccl_deadline = 60 * job.settings().parallel.timeout_minutes;
+  // Later than the StallWatch, which can name the rank at fault.
+  if (machine.uses_nccl) nccl_deadline = 1.25 * 60 * job.settings().parallel.timeout_minutes;
   auto grid = std::make_unique<parallel::Grid>(plan.layout, machine.world, *device, nccl_deadline);
   std::unique_ptr<Engine> engine;
   machine.world.agree(

@@ -40,13 +40,6 @@ TEST(Deadline, DoesNotCountTimeInTheQueueOrIdle) {
   EXPECT_EQ(stand_at(deadline, second.ended, 100), "");
 }
 
-TEST(Deadline, SurvivesASuspendedJob) {
-  Deadline deadline(10);
-  const Marks marks = deadline.add("sum");
-  EXPECT_FALSE(deadline.judge(marks.begun, 3600, ""));
-  EXPECT_NE(stand_at(deadline, marks.begun, 10), "");
-}
-
 TEST(Deadline, ReportsAFaultOnceAnOperationDependsOnTheNetwork) {
   Deadline deadline(10);
   const Marks first = deadline.add("first");

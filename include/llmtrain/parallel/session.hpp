@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "llmtrain/core/error.hpp"
@@ -9,8 +8,15 @@ namespace llmtrain::parallel {
 
 std::string host_name();
 
+/// Since 1970, which unlike a Stopwatch means the same on all hosts.
+double unix_seconds();
+
 /// This process's rank according to mpirun or srun, for commands that start no MPI; 0 if alone.
 int launcher_rank();
+
+/// For a rank whose work has failed: whether that of all the others has too, or does within a few
+/// seconds. Only then can they still communicate. Needs a live Session.
+bool all_ranks_have_failed();
 
 /// MPI, from start-up to shut-down. Must outlive every communicator and shared file.
 class Session {
@@ -22,11 +28,7 @@ class Session {
 
   /// Reports an error that ended this rank's work. If all ranks failed, one of them prints it and
   /// this returns. Otherwise the others may be waiting for this one, and the job is aborted.
-  void report(const Error& error) const;
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
+  static void report(const Error& error);
 };
 
 }  // namespace llmtrain::parallel
