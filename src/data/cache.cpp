@@ -1,8 +1,10 @@
 #include "data/cache.hpp"
 
-#include <random>
+#include <thread>
 
 #include "data/content_hash.hpp"
+#include "data/dataset_builder.hpp"
+#include "data/dataset_part.hpp"
 #include "data/megatron.hpp"
 #include "data/tokenise.hpp"
 #include "llmtrain/core/console.hpp"
@@ -14,36 +16,6 @@ namespace llmtrain::data {
 namespace fs = std::filesystem;
 
 namespace {
-
-/// A folder that no other job uses, removed with the object.
-class ScratchFolder {
- public:
-  ScratchFolder(const fs::path& parent, const parallel::Communicator& ranks)
-      : is_owner_(ranks.is_root()) {
-    std::random_device random;
-    path_ =
-        ranks.broadcast(io::partial_path(parent / fmt::format("{:08x}{:08x}", random(), random())));
-    ranks.on_root([&] {
-      std::error_code error;
-      fs::create_directories(path_, error);
-      if (error)
-        refuse("{}: cannot write there: {}; set data.cache to a folder of your own",
-               parent.string(), error.message());
-    });
-  }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    if (is_owner_) fs::remove_all(path_, ignored);
-  }
-
-  [[nodiscard]] const fs::path& path() const { return path_; }
-
- private:
-  bool is_owner_;
-  fs::path path_;
-};
 
 std::string tokenizer_of(const TextRules* text) {
   return text ? format_hash(text->tokenizer.fingerprint()) : std::string();
@@ -69,6 +41,11 @@ std::string fingerprint_of(const Source& source, const std::string& content,
 
 fs::path dataset_path(const fs::path& folder, const std::string& fingerprint) {
   return folder / (fingerprint + ".h5");
+}
+
+/// Where the dataset is made. All who make it, at once or one after another, share this folder.
+fs::path workshop_path(const fs::path& folder, const std::string& fingerprint) {
+  return io::partial_path(folder / fingerprint);
 }
 
 /// A dataset that is missing and one that is damaged are both simply made again.
@@ -155,23 +132,66 @@ fs::path DatasetCache::find_or_make(const Source& source) {
 
   const std::string content = content_hash(source, stamp, folder_ / "fingerprints", ranks_);
   const std::string fingerprint = fingerprint_of(source, content, encoding);
-  fs::path path = dataset_path(folder_, fingerprint);
-  if (ranks_.max_of(ranks_.is_root() && is_usable(path) ? 1 : 0) == 0)
-    make(source, encoding, fingerprint, stamp.hash);
-  return path;
+  if (has(fingerprint)) return dataset_path(folder_, fingerprint);
+
+  std::optional<io::Lock> lock;
+  const auto clear_away = [&] {
+    lock.reset();
+    std::error_code ignored;
+    if (ranks_.is_root()) fs::remove_all(workshop_path(folder_, fingerprint), ignored);
+  };
+  try {
+    if (claim(source, fingerprint, lock)) make(source, encoding, fingerprint, stamp.hash);
+  } catch (const Error& error) {
+    // Where locks do not hold, a job that finishes first removes the parts under this one.
+    const bool was_overtaken = has(fingerprint);
+    // After any other error the parts are good for the next attempt.
+    if (error.status() == ExitStatus::bad_input && !was_overtaken) clear_away();
+    if (!was_overtaken) throw;
+  }
+  clear_away();
+  return dataset_path(folder_, fingerprint);
+}
+
+bool DatasetCache::has(const std::string& fingerprint) const {
+  return ranks_.max_of(ranks_.is_root() && is_usable(dataset_path(folder_, fingerprint)) ? 1 : 0) ==
+         1;
+}
+
+bool DatasetCache::claim(const Source& source, const std::string& fingerprint,
+                         std::optional<io::Lock>& lock) const {
+  using Outcome = io::Lock::Outcome;
+  const fs::path workshop = workshop_path(folder_, fingerprint);
+  for (bool has_waited = false;; has_waited = true) {
+    Outcome outcome = Outcome::taken;
+    ranks_.on_root([&] {
+      try {
+        outcome = lock.emplace(workshop / "lock").take();
+      } catch (const std::system_error& error) {
+        refuse("{}: cannot write there: {}; set data.cache to a folder of your own",
+               folder_.string(), error.code().message());
+      }
+      if (outcome != Outcome::taken) return;
+      lock->sign();
+      remove_scratch(workshop);
+    });
+    if (has(fingerprint)) return false;
+    if (ranks_.max_of(outcome == Outcome::held_by_another ? 1 : 0) == 0) return true;
+    if (!has_waited && lock)
+      say("{}: waiting for another job to tokenise it ({})", source.name, lock->holder());
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    phase_.check();
+  }
 }
 
 void DatasetCache::make(const Source& source, const Encoding& encoding,
                         const std::string& fingerprint, const std::string& stamp) const {
-  const ScratchFolder scratch(folder_, ranks_);
-  const fs::path built = dataset_path(scratch.path(), fingerprint);
-  std::unique_ptr<DatasetBuilder> builder;
-  ranks_.agree([&] {
-    builder = std::make_unique<DatasetBuilder>(scratch.path(), vocabulary_.size, ranks_);
-  });
-  tokenise(source, encoding, *builder, ranks_);
-  builder->write(built, source, fingerprint, tokenizer_of(encoding.text));
-  builder.reset();
+  const fs::path workshop = workshop_path(folder_, fingerprint);
+  const std::vector<Range> parts = tokenise(source, encoding, workshop, phase_, ranks_);
+  const fs::path built = ranks_.broadcast(scratch_name(workshop));
+  build_dataset(
+      built, {source, workshop, parts, vocabulary_.size, fingerprint, tokenizer_of(encoding.text)},
+      phase_, ranks_);
   ranks_.on_root([&] {
     if (stamp_of(source).hash != stamp) refuse_changed(source);
     // Another job may have finished first, and be reading its copy.

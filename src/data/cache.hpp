@@ -5,6 +5,8 @@
 
 #include "data/dataset.hpp"
 #include "data/documents.hpp"
+#include "llmtrain/io/lock.hpp"
+#include "llmtrain/parallel/interruption.hpp"
 
 namespace llmtrain::data {
 
@@ -21,13 +23,18 @@ class DatasetCache {
   const TextRules& text_rules();
   Dataset open_given(const std::filesystem::path& path);
   std::filesystem::path find_or_make(const Source& source);
+  /// Returns false if another job has made the dataset meanwhile.
+  bool claim(const Source& source, const std::string& fingerprint,
+             std::optional<io::Lock>& lock) const;
   void make(const Source& source, const Encoding& encoding, const std::string& fingerprint,
             const std::string& stamp) const;
+  [[nodiscard]] bool has(const std::string& fingerprint) const;
 
   std::filesystem::path folder_;
   RecordFields fields_;
   Vocabulary vocabulary_;
   parallel::Communicator ranks_;
+  parallel::InterruptiblePhase phase_{ranks_};
   std::unique_ptr<const TextRules> text_rules_;  ///< opened on first need
 };
 

@@ -4,12 +4,10 @@
 #include <numeric>
 
 #include "data/dataset.hpp"
+#include "data/dataset_part.hpp"
 #include "llmtrain/core/console.hpp"
 
 namespace llmtrain::data {
-
-namespace fs = std::filesystem;
-
 namespace {
 
 /// Where a rank's elements start when all ranks' are joined, and how many there are in all.
@@ -24,116 +22,104 @@ Placement place(Index count, const parallel::Communicator& ranks) {
           std::reduce(counts.begin(), counts.end())};
 }
 
+/// Fills this rank's stretch of an array in large writes. One that is not wanted drops all.
+template <class T>
+class Column {
+ public:
+  Column(io::Hdf5Writer& file, const char* name, Placement placement, bool is_wanted = true)
+      : next_(placement.first) {
+    if (is_wanted) array_ = file.create(name, io::stored_as<T>(), {placement.total});
+  }
+
+  template <class Value>
+  void append(const std::vector<Value>& values) {
+    constexpr std::size_t piece_bytes = std::size_t{4} << 20U;
+    if (array_) held_.insert(held_.end(), values.begin(), values.end());
+    if (held_.size() * sizeof(T) >= piece_bytes) flush();
+  }
+
+  void flush() {
+    const Range rows{next_, next_ + std::ssize(held_)};
+    if (array_) array_->write(rows, std::as_bytes(std::span(held_)));
+    next_ = rows.end;
+    held_.clear();
+  }
+
+ private:
+  std::optional<io::Hdf5Array> array_;
+  Index next_;
+  std::vector<T> held_;
+};
+
 }  // namespace
 
-DatasetBuilder::Spill::Spill(const fs::path& path) : file_(path, io::File::Mode::create) {
-  fs::remove(path);
-}
-
-void DatasetBuilder::Spill::append(std::span<const std::byte> bytes) {
-  file_.write(bytes_, bytes);
-  bytes_ += std::ssize(bytes);
-}
-
-template <class T>
-void DatasetBuilder::Spill::copy_to(io::Hdf5Array& array, Index first, T increase) const {
-  constexpr Index width = sizeof(T);
-  constexpr Index piece_bytes = Index{8} << 20;
-  Progress progress("writing the dataset", bytes_ / width);
-  std::vector<T> values;
-  Range{0, bytes_ / width}.for_each_piece(piece_bytes / width, [&](Range piece) {
-    values.resize(piece.size());
-    file_.read(piece.begin * width, std::as_writable_bytes(std::span(values)));
-    for (T& value : values) value += increase;
-    array.write(piece.shifted(first), std::as_bytes(std::span(values)));
-    progress.advance(piece.size());
+void build_dataset(const std::filesystem::path& path, const Ingredients& ingredients,
+                   const parallel::InterruptiblePhase& phase, const parallel::Communicator& ranks) {
+  const Range own = ranks.share({0, std::ssize(ingredients.parts)});
+  const auto open = [&](Index part) {
+    return PartReader(ingredients.folder, ingredients.parts[part]);
+  };
+  PartCounts counts;
+  ranks.agree([&] {
+    for (Index part = own.begin; part < own.end; ++part) counts.add(open(part).counts());
   });
-}
-
-DatasetBuilder::DatasetBuilder(const fs::path& scratch_folder, Index vocabulary_size,
-                               const parallel::Communicator& ranks)
-    : ranks_(ranks),
-      narrow_ids_(bytes_per_id(vocabulary_size) == 2),
-      ids_(scratch_folder / fmt::format("tokens-{}", ranks.rank())),
-      ends_(scratch_folder / fmt::format("offsets-{}", ranks.rank())),
-      loss_mask_(scratch_folder / fmt::format("loss_mask-{}", ranks.rank())),
-      continues_(scratch_folder / fmt::format("continues-{}", ranks.rank())),
-      field_tags_(scratch_folder / fmt::format("field_tags-{}", ranks.rank())) {
-  constexpr Index first_offset = 0;
-  if (ranks.is_root()) ends_.append(std::as_bytes(std::span(&first_offset, 1)));
-}
-
-void DatasetBuilder::complete_loss_mask() {
-  Range{loss_mask_.bytes(), tokens_}.for_each_piece(Index{1} << 20, [&](Range piece) {
-    loss_mask_.append(std::vector(piece.size(), std::byte{1}));
-  });
-}
-
-void DatasetBuilder::append(const Documents& documents) {
-  if (narrow_ids_) {
-    const std::vector<std::uint16_t> ids(documents.ids.begin(), documents.ids.end());
-    ids_.append(std::as_bytes(std::span(ids)));
-  } else {
-    ids_.append(std::as_bytes(std::span(documents.ids)));
-  }
-  std::vector<Index> ends = documents.ends;
-  for (Index& end : ends) end += tokens_;
-  ends_.append(std::as_bytes(std::span(ends)));
-  continues_.append(std::as_bytes(std::span(documents.continues)));
-  field_tags_.append(std::as_bytes(std::span(documents.field_tags)));
-  if (!documents.carries_loss.empty()) complete_loss_mask();
-  loss_mask_.append(std::as_bytes(std::span(documents.carries_loss)));
-
-  tokens_ += std::ssize(documents.ids);
-  dropped_characters_ += documents.dropped_characters;
-  added_tokens_ += documents.added_ids;
-  tokens_without_loss_ += std::ranges::count(documents.carries_loss, 0);
-  continuations_ += std::ranges::count(documents.continues, 1);
-  largest_id_ = std::reduce(documents.ids.begin(), documents.ids.end(), largest_id_,
-                            [](Token a, Token b) { return std::max(a, b); });
-}
-
-void DatasetBuilder::write(const fs::path& path, const Source& source,
-                           const std::string& fingerprint, const std::string& tokenizer) {
-  const Placement tokens = place(tokens_, ranks_);
-  const Placement offsets = place(ends_.bytes() / Index{sizeof(Index)}, ranks_);
-  const Index without_loss = ranks_.sum_of(tokens_without_loss_);
-  if (tokens.total == ranks_.sum_of(added_tokens_)) refuse_empty(source);
+  const Placement tokens = place(counts.tokens, ranks);
+  const Placement documents = place(counts.documents, ranks);
+  const Index without_loss = ranks.sum_of(counts.tokens_without_loss);
+  const Index largest_id = ranks.max_of(counts.largest_id);
+  if (tokens.total == ranks.sum_of(counts.added_tokens)) refuse_empty(ingredients.source);
   if (tokens.total == without_loss) {
-    refuse("{}: {}, so no token carries loss; mark the tokens to learn", source.name,
-           tokenizer.empty() ? "every label is -100" : "all train_spans are empty");
+    refuse("{}: {}, so no token carries loss; mark the tokens to learn", ingredients.source.name,
+           ingredients.tokenizer.empty() ? "every label is -100" : "all train_spans are empty");
   }
 
-  io::Hdf5Writer file(path, dataset_file::format, dataset_file::version, ranks_);
-  file.set_attribute(dataset_file::fingerprint, fingerprint);
-  file.set_attribute(dataset_file::tokenizer, tokenizer);
-  file.set_attribute(dataset_file::largest_id, ranks_.max_of(largest_id_));
-  file.set_attribute(dataset_file::dropped_characters, ranks_.sum_of(dropped_characters_));
-  auto ids = file.create(dataset_file::tokens, narrow_ids_ ? io::Stored::u16 : io::Stored::u32,
-                         {tokens.total});
-  auto ends = file.create(dataset_file::offsets, io::Stored::i64, {offsets.total});
-  ranks_.agree([&] {
-    narrow_ids_ ? ids_.copy_to<std::uint16_t>(ids, tokens.first)
-                : ids_.copy_to<std::uint32_t>(ids, tokens.first);
-    ends_.copy_to<Index>(ends, offsets.first, tokens.first);
-  });
-  if (without_loss > 0) {
-    auto mask = file.create(dataset_file::loss_mask, io::Stored::u8, {tokens.total});
-    ranks_.agree([&] {
-      complete_loss_mask();
-      loss_mask_.copy_to<std::uint8_t>(mask, tokens.first);
+  io::Hdf5Writer file(path, dataset_file::format, dataset_file::version, ranks);
+  file.set_attribute(dataset_file::fingerprint, ingredients.fingerprint);
+  file.set_attribute(dataset_file::tokenizer, ingredients.tokenizer);
+  file.set_attribute(dataset_file::largest_id, largest_id);
+  file.set_attribute(dataset_file::dropped_characters, ranks.sum_of(counts.dropped_characters));
+  // A job with a larger vocabulary may have made some of the parts.
+  const bool is_narrow = bytes_per_id(std::max(ingredients.vocabulary_size, largest_id + 1)) == 2;
+  Column<std::uint16_t> narrow_ids(file, dataset_file::tokens, tokens, is_narrow);
+  Column<std::uint32_t> wide_ids(file, dataset_file::tokens, tokens, !is_narrow);
+  Column<Index> offsets(file, dataset_file::offsets,
+                        {ranks.is_root() ? 0 : documents.first + 1, documents.total + 1});
+  Column<std::uint8_t> loss_mask(file, dataset_file::loss_mask, tokens, without_loss > 0);
+  Column<std::uint8_t> continues(file, dataset_file::continues, documents,
+                                 ranks.sum_of(counts.continuations) > 0);
+  const Placement tags = place(counts.field_tags, ranks);
+  Column<Index> field_tags(file, dataset_file::field_tags, tags, tags.total > 0);
+  if (ranks.is_root()) offsets.append(std::vector<Index>{0});
+
+  Progress progress("writing the dataset", counts.tokens);
+  Index next_token = tokens.first;
+  const auto append = [&](const Documents& more) {
+    narrow_ids.append(more.ids);
+    wide_ids.append(more.ids);
+    std::vector<Index> ends = more.ends;
+    for (Index& end : ends) end += next_token;
+    offsets.append(ends);
+    loss_mask.append(more.carries_loss);
+    loss_mask.append(std::vector<std::uint8_t>(more.ids.size() - more.carries_loss.size(), 1));
+    continues.append(more.continues);
+    field_tags.append(more.field_tags);
+    next_token += std::ssize(more.ids);
+    progress.advance(std::ssize(more.ids));
+  };
+  for (Index part = own.begin, rounds = ranks.max_of(own.size()); rounds > 0; ++part, --rounds) {
+    ranks.agree([&] {
+      if (part < own.end) open(part).for_each(append);
     });
+    if (rounds > 1) phase.check();
   }
-  if (ranks_.sum_of(continuations_) > 0) {
-    const Placement documents = place(continues_.bytes(), ranks_);
-    auto flags = file.create(dataset_file::continues, io::Stored::u8, {documents.total});
-    ranks_.agree([&] { continues_.copy_to<std::uint8_t>(flags, documents.first); });
-  }
-  if (const Placement tags = place(field_tags_.bytes() / Index{sizeof(Index)}, ranks_);
-      tags.total > 0) {
-    auto stored = file.create(dataset_file::field_tags, io::Stored::i64, {tags.total});
-    ranks_.agree([&] { field_tags_.copy_to<Index>(stored, tags.first); });
-  }
+  ranks.agree([&] {
+    narrow_ids.flush();
+    wide_ids.flush();
+    offsets.flush();
+    loss_mask.flush();
+    continues.flush();
+    field_tags.flush();
+  });
   file.commit();
 }
 

@@ -68,12 +68,14 @@ Index File::size() const {
   return status.st_size;
 }
 
-bool File::has_its_name() const {
+bool is_file_at(int descriptor, const fs::path& path) {
   struct stat opened {};
   struct stat named {};
-  return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
+  return fstat(descriptor, &opened) == 0 && stat(path.c_str(), &named) == 0 &&
          opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
+
+bool File::has_its_name() const { return is_file_at(descriptor_, path_); }
 
 void File::read(Index offset, std::span<std::byte> bytes) const {
   while (!bytes.empty()) {

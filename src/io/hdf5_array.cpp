@@ -88,6 +88,11 @@ Index Hdf5Array::count_of(Stored expected) const {
   return product(shape());
 }
 
+Index Hdf5Array::offset() const {
+  const auto lock = hdf5::lock_library();
+  return narrow<Index>(H5Dget_offset(array_->handle.id()));
+}
+
 void Hdf5Array::write(Range rows, std::span<const std::byte> bytes) {
   Transfer(*array_, [&](hid_t memory, hid_t file, Index offset) {
     return H5Dwrite(array_->handle.id(), hdf5::native_type(type()), memory, file, H5P_DEFAULT,

@@ -3,6 +3,7 @@
 #include "io/hdf5_library.hpp"
 #include "llmtrain/io/file.hpp"
 #include "llmtrain/io/files.hpp"
+#include "llmtrain/parallel/activity.hpp"
 
 // When a write fails on some ranks inside a collective HDF5 call, the others wait for ever. So
 // metadata stays in memory until commit(), which claims its disk space before HDF5 writes it.
@@ -124,7 +125,7 @@ void check_shared_folder(const fs::path& folder, const parallel::Communicator& r
 }
 
 Hdf5Writer::Hdf5Writer(const fs::path& path, std::string_view format, Index version,
-                       const parallel::Communicator& ranks)
+                       const parallel::Communicator& ranks, Index alignment)
     : state_(std::make_unique<State>(path, ranks)) {
   const auto lock = hdf5::lock_library();
   State& self = *state_;
@@ -135,6 +136,8 @@ Hdf5Writer::Hdf5Writer(const fs::path& path, std::string_view format, Index vers
     if (!ranks.is_root()) self.raw = std::make_unique<File>(self.partial, File::Mode::update);
   });
   const Handle access = write_access(ranks);
+  if (alignment > 0) H5Pset_alignment(access.id(), alignment, alignment);
+  const parallel::Waiting waiting;
   const hid_t id = H5Fcreate(self.partial.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access.id());
   ranks.agree([&] { self.file->handle = self.file->own(id, hdf5::whole_file); });
   set_attribute(hdf5::format_attribute, format);
@@ -163,6 +166,7 @@ Hdf5Array Hdf5Writer::create(const std::string& name, Stored type,
   H5Pset_alloc_time(layout.id(), H5D_ALLOC_TIME_EARLY);
   H5Pset_fill_time(layout.id(), H5D_FILL_TIME_NEVER);
   const Handle link = creating_groups();
+  const parallel::Waiting waiting;
   Handle dataset = file.own(H5Dcreate2(file.handle.id(), name.c_str(), hdf5::native_type(type),
                                        space.id(), link.id(), layout.id(), H5P_DEFAULT),
                             name);
@@ -198,14 +202,19 @@ void Hdf5Writer::set_attribute(const std::string& name, std::string_view value,
   write_attribute(*state().file, name, of, type.id(), terminated.c_str());
 }
 
+const File& Hdf5Writer::raw_file() const { return *state().raw; }
+
 void Hdf5Writer::commit() {
   const auto lock = hdf5::lock_library();
   State& self = state();
   // A network file system may reveal only now that earlier writes were lost.
   self.ranks.agree([&] { self.raw->sync(); });
   if (self.ranks.size() > 1) self.ranks.on_root([&] { self.reserve_metadata(); });
-  for (const auto& array : self.arrays) array->handle = Handle();
-  const herr_t closed = H5Fclose(self.file->handle.release());
+  const herr_t closed = [&] {
+    const parallel::Waiting waiting;
+    for (const auto& array : self.arrays) array->handle = Handle();
+    return H5Fclose(self.file->handle.release());
+  }();
   self.ranks.agree([&] {
     self.file->check(closed, hdf5::whole_file);
     self.raw->sync();

@@ -42,6 +42,9 @@ class File {
   int descriptor_ = -1;
 };
 
+/// Whether the path leads to the file that is open.
+bool is_file_at(int descriptor, const std::filesystem::path& path);
+
 /// Makes a folder's entries durable, which syncing its files does not.
 void sync_folder(const std::filesystem::path& folder);
 

@@ -30,6 +30,8 @@ constexpr Stored stored_as() {
   fail("no HDF5 type is set for this C++ type");
 }
 
+class File;
+
 namespace hdf5 {
 struct OpenFile;
 struct OpenArray;
@@ -44,6 +46,9 @@ class Hdf5Array {
 
   /// The number of elements. Fails unless they have this type.
   [[nodiscard]] Index count_of(Stored expected) const;
+
+  /// Where its bytes begin in the file. It must have some.
+  [[nodiscard]] Index offset() const;
 
   /// Independent: any rank, any rows. The bytes have the array's own type.
   void write(Range rows, std::span<const std::byte> bytes);
@@ -92,8 +97,9 @@ void check_shared_folder(const std::filesystem::path& folder, const parallel::Co
 /// the same arguments on every rank; names may hold groups, which are created as needed.
 class Hdf5Writer {
  public:
+  /// Arrays of at least `alignment` bytes begin at a multiple of it.
   Hdf5Writer(const std::filesystem::path& path, std::string_view format, Index version,
-             const parallel::Communicator& ranks = {});
+             const parallel::Communicator& ranks = {}, Index alignment = 0);
   Hdf5Writer(Hdf5Writer&&) noexcept;
   Hdf5Writer& operator=(Hdf5Writer&&) noexcept;
   /// Independent: before commit() it removes the partial file, and waits for no other rank.
@@ -109,6 +115,10 @@ class Hdf5Writer {
   void write_text(const std::string& name, std::string_view text);
   void set_attribute(const std::string& name, Index value, const std::string& of = "/");
   void set_attribute(const std::string& name, std::string_view value, const std::string& of = "/");
+
+  /// Independent. Through this, any thread may fill arrays at their offset(), without entering
+  /// HDF5 or MPI, until commit().
+  [[nodiscard]] const File& raw_file() const;
 
   /// Closes, syncs and renames the file into place.
   void commit();
