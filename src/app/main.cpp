@@ -6,6 +6,7 @@
 #include "app/command_line.hpp"
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/parallel/session.hpp"
+#include "llmtrain/parallel/stall_watch.hpp"
 #include "llmtrain/recipes/registry.hpp"
 
 namespace llmtrain::app {
@@ -33,9 +34,10 @@ ExitStatus run_on_ranks(const Invocation& call) {
   std::optional<train::Job> job;
   const bool reads_data = call.command != Command::generate;
   world.agree([&] { job.emplace(call.read_deck(), recipes::all(), reads_data); });
+  const parallel::StallWatch stalls(60 * job->settings().parallel.timeout_minutes, job->folder());
   if (call.command == Command::train)
     return train::run_training(*job, world, call.command_to_score_other_text());
-  if (call.command == Command::prepare) train::run_preparation(*job, world);
+  if (call.command == Command::prepare) return train::run_preparation(*job, world);
   if (call.command == Command::eval) train::run_evaluation(*job, world);
   if (call.command == Command::generate) train::run_generation(*job, world);
   if (call.command == Command::export_model) train::run_export(*job, world);
@@ -75,11 +77,11 @@ ExitStatus run(int argc, const char* const* argv) {
   // A closed pipe must not end the job, and a write past a size limit should fail with a message.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  if (call.command == Command::train) train::catch_warning_signal();
+  if (call.command == Command::train || call.command == Command::prepare)
+    train::catch_warning_signal();
   if (call.command == Command::generate) reserve_stdout();
   const parallel::Session session;
-  return guarded([&] { return run_on_ranks(call); },
-                 [&](const Error& error) { session.report(error); });
+  return guarded([&] { return run_on_ranks(call); }, parallel::Session::report);
 }
 
 }  // namespace

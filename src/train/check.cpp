@@ -10,6 +10,7 @@
 #include "train/origin.hpp"
 #include "train/report.hpp"
 #include "train/run_folder.hpp"
+#include "train/saver.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -122,7 +123,8 @@ void run_check(Job& job, const Hypothesis& hypothesis) {
   if (!check_origin(job, folder, {}) && folder.checkpoint_steps().empty())
     job.recipe().check_start(job.base(), job.schema(), {});
   const Machine machine = imagine(job, hypothesis);
-  const Plan plan = make_plan(job, machine, Use::training);
+  Plan plan = make_plan(job, machine, Use::training);
+  plan_snapshot(job, machine, plan);
   job.record_micro_batch(plan.shape.rows);
 
   print_line(job.schema().effective_deck());

@@ -5,6 +5,7 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"
+#include "llmtrain/io/file.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -12,36 +13,43 @@ namespace {
 constexpr std::string_view format_name = "llmtrain checkpoint";
 constexpr Index format_version = 1;
 
-using Access = device::Device::Access;
+Index row_bytes(const StateArray& array) { return array.values.columns * size_of(DType::f32); }
 
-/// Calls move(rows, bytes) on the rows that this rank reads or writes, a piece at a time, and
-/// returns its part of the array's checksum. That is a sum of row hashes, so it does not depend on
-/// who holds which rows.
-template <class Move>
-std::uint64_t move_rows(const StateArray& array, const device::Device& device, Access access,
-                        const Move& move) {
-  constexpr Index piece_bytes = Index{16} << 20;
-  const Index row_bytes = array.values.columns * size_of(DType::f32);
+/// Calls visit(rows, their values) on the rows that this rank holds, a piece at a time.
+template <class Visit>
+void for_each_piece(const StateArray& array, const Visit& visit) {
+  constexpr Index piece_bytes = Index{4} << 20;
+  array.rows.held.for_each_piece(divide_up(piece_bytes, row_bytes(array)), [&](Range rows) {
+    visit(rows, array.values.row_range(rows.shifted(-array.rows.held.begin)));
+  });
+}
+
+/// This rank's part, in these rows, of the array's checksum. That is a sum of row hashes, so it
+/// does not depend on who holds which rows.
+std::uint64_t hash_rows(const StateArray& array, Range rows, std::span<const std::byte> bytes) {
+  const Index size = row_bytes(array);
+  const Range counted = rows.intersect(array.rows.reported);
   std::uint64_t checksum = 0;
-  std::vector<float> widened;
-  const auto [held, reported] = array.rows;
-  (access == Access::read ? reported : held)
-      .for_each_piece(divide_up(piece_bytes, row_bytes), [&](Range rows) {
-        const auto move_and_hash = [&](std::span<std::byte> bytes) {
-          move(rows, bytes);
-          const Range counted = rows.intersect(array.rows.reported);
-          for (Index row = counted.begin; row < counted.end; ++row)
-            checksum += hash_bytes(bytes.subspan((row - rows.begin) * row_bytes, row_bytes), row);
-        };
-        const Tensor piece = array.values.row_range(rows.shifted(-array.rows.held.begin));
-        device.on_host(piece, access, [&](std::span<std::byte> bytes) {
-          if (piece.type == DType::f32) return move_and_hash(bytes);
-          widened.resize(piece.elements());
-          if (access == Access::read) widen(piece.type, bytes, widened);
-          move_and_hash(std::as_writable_bytes(std::span(widened)));
-          if (access == Access::write) round_to(piece.type, widened, bytes);
-        });
-      });
+  for (Index row = counted.begin; row < counted.end; ++row)
+    checksum += hash_bytes(bytes.subspan((row - rows.begin) * size, size), row);
+  return checksum;
+}
+
+/// Returns this rank's part of the checksum.
+std::uint64_t read_rows(const io::Hdf5Array& stored, const StateArray& array,
+                        const device::Device& device) {
+  std::uint64_t checksum = 0;
+  std::vector<float> wide;
+  for_each_piece(array, [&](Range rows, const Tensor& piece) {
+    device.on_host(piece, device::Device::Access::write, [&](std::span<std::byte> bytes) {
+      const bool is_narrow = piece.type != DType::f32;
+      wide.resize(is_narrow ? piece.elements() : 0);
+      const auto target = is_narrow ? std::as_writable_bytes(std::span(wide)) : bytes;
+      stored.read(rows, target);
+      checksum += hash_rows(array, rows, target);
+      if (is_narrow) round_to(piece.type, wide, bytes);
+    });
+  });
   return checksum;
 }
 
@@ -51,19 +59,23 @@ std::uint64_t hash_series(const std::vector<double>& values) {
 
 }  // namespace
 
-void write_checkpoint(const std::filesystem::path& file, const Identity& identity,
-                      const std::string& deck, const Position& position,
-                      const std::vector<StateArray>& state, const device::Device& device,
-                      const parallel::Communicator& ranks) {
-  io::Hdf5Writer out(file, format_name, format_version, ranks);
-  const auto seal = [&](const std::string& name, std::uint64_t own_part) {
-    out.set_attribute("checksum", format_hash(ranks.sum_of(own_part)), name);
+CheckpointWriter::CheckpointWriter(const std::filesystem::path& file, const Identity& identity,
+                                   const std::string& deck, const Position& position,
+                                   std::vector<StateArray> state, Index alignment,
+                                   parallel::Communicator ranks)
+    : ranks_(std::move(ranks)),
+      file_(file, format_name, format_version, ranks_, alignment),
+      state_(std::move(state)),
+      checksums_(state_.size()) {
+  const auto seal = [&](const std::string& name, std::uint64_t of_root) {
+    file_.set_attribute("checksum", ranks_.broadcast(format_hash(of_root)), name);
   };
   nlohmann::json header{{"step", position.step},
                         {"rows", position.rows},
                         {"tokens", position.tokens},
                         {"data", position.data},
                         {"milestones", position.milestones},
+                        {"owes_validation", position.owes_validation},
                         {"settings", identity.settings},
                         {"fingerprints", identity.fingerprints},
                         {"given", identity.given},
@@ -71,27 +83,42 @@ void write_checkpoint(const std::filesystem::path& file, const Identity& identit
                         {"series", nlohmann::json::array()}};
   for (const auto& [name, values] : position.log.series) {
     header["series"].push_back(name);
-    out.write_all<double>("log/" + name, values);
-    seal("log/" + name, ranks.is_root() ? hash_series(values) : 0);
+    file_.write_all<double>("log/" + name, values);
+    seal("log/" + name, hash_series(values));
   }
   const std::string text = header.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
-  out.write_text("header", text);
-  seal("header", ranks.is_root() ? hash_text(text) : 0);
-  out.write_text("deck", deck);
-  out.set_attribute("step", position.step);
-
-  Progress progress("saving", std::ssize(state));
-  for (const StateArray& array : state) {
-    io::Hdf5Array stored = out.create(array.name, io::Stored::f32, array.shape);
-    std::uint64_t checksum = 0;
-    ranks.agree([&] {
-      checksum = move_rows(array, device, Access::read,
-                           [&](Range rows, auto bytes) { stored.write(rows, bytes); });
-    });
-    seal(array.name, checksum);
-    progress.advance(1);
+  file_.write_text("header", text);
+  seal("header", hash_text(text));
+  file_.write_text("deck", deck);
+  file_.set_attribute("step", position.step);
+  for (const StateArray& array : state_) {
+    const io::Hdf5Array stored = file_.create(array.name, io::Stored::f32, array.shape);
+    offsets_.push_back(array.values.elements() > 0 ? stored.offset() : 0);
   }
-  out.commit();
+}
+
+void CheckpointWriter::write_rows(Index array, device::SideReader& reader) {
+  const StateArray& source = state_[array];
+  std::vector<float> wide;
+  for_each_piece(source, [&](Range rows, const Tensor& piece) {
+    std::span<const std::byte> bytes = reader.read(piece);
+    if (piece.type != DType::f32) {
+      wide.resize(piece.elements());
+      widen(piece.type, bytes, wide);
+      bytes = std::as_bytes(std::span(wide));
+    }
+    checksums_[array] += hash_rows(source, rows, bytes);
+    file_.raw_file().write(offsets_[array] + rows.begin * row_bytes(source), bytes);
+  });
+}
+
+void CheckpointWriter::sync() const { file_.raw_file().sync(); }
+
+void CheckpointWriter::commit() {
+  ranks_.sum(checksums_);
+  for (std::size_t i = 0; i < state_.size(); ++i)
+    file_.set_attribute("checksum", format_hash(checksums_[i]), state_[i].name);
+  file_.commit();
 }
 
 CheckpointReader::CheckpointReader(std::filesystem::path file, Index step,
@@ -130,6 +157,7 @@ void CheckpointReader::read_header() {
   header.at("tokens").get_to(position_.tokens);
   header.at("data").get_to(position_.data);
   header.at("milestones").get_to(position_.milestones);
+  header.at("owes_validation").get_to(position_.owes_validation);
   header.at("settings").get_to(identity_.settings);
   header.at("fingerprints").get_to(identity_.fingerprints);
   header.at("given").get_to(identity_.given);
@@ -153,9 +181,7 @@ void CheckpointReader::read(const std::vector<StateArray>& state,
             "or a new run.dir",
             path_.string(), array.name, fmt::join(array.shape, ", "));
       }
-      const io::Hdf5Array stored = file_->array(array.name);
-      checksums.push_back(move_rows(array, device, Access::write,
-                                    [&](Range rows, auto bytes) { stored.read(rows, bytes); }));
+      checksums.push_back(read_rows(file_->array(array.name), array, device));
       progress.advance(1);
     }
   });

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "llmtrain/device/side_reader.hpp"
 #include "llmtrain/io/hdf5.hpp"
 #include "llmtrain/train/optimizer.hpp"
 #include "train/log.hpp"
@@ -26,16 +27,34 @@ struct Position {
   Index step = 0;
   Index rows = 0;  ///< consumed so far
   Index tokens = 0;
-  std::set<Index> milestones;  ///< checkpoints that are never pruned
+  std::set<Index> milestones;    ///< checkpoints that are never pruned
+  bool owes_validation = false;  ///< a stop cut short the one that was due after this update
   Log log;
   std::string data;  ///< RunData::state()
 };
 
-/// Collective: each rank writes its rows of the global arrays into one file.
-void write_checkpoint(const std::filesystem::path& file, const Identity& identity,
-                      const std::string& deck, const Position& position,
-                      const std::vector<StateArray>& state, const device::Device& device,
-                      const parallel::Communicator& ranks);
+/// One file, into which each rank writes its rows of the global arrays.
+class CheckpointWriter {
+ public:
+  /// Collective. Stores all but the arrays, of which `state` must hold just the rows to write.
+  CheckpointWriter(const std::filesystem::path& file, const Identity& identity,
+                   const std::string& deck, const Position& position, std::vector<StateArray> state,
+                   Index alignment, parallel::Communicator ranks);
+
+  /// These two call neither MPI nor HDF5, so another thread may.
+  void write_rows(Index array, device::SideReader& reader);
+  void sync() const;
+
+  /// Collective.
+  void commit();
+
+ private:
+  parallel::Communicator ranks_;
+  io::Hdf5Writer file_;
+  std::vector<StateArray> state_;
+  std::vector<Index> offsets_;
+  std::vector<std::uint64_t> checksums_;
+};
 
 struct DamagedCheckpoint : Error {
   explicit DamagedCheckpoint(const Error& cause) : Error(cause) {}

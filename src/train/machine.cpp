@@ -68,6 +68,7 @@ Machine Machine::discover(const Job& job, const parallel::Communicator& world) {
   machine.program_bytes = world.max_of(device::peak_resident_bytes());
   if (!gpus.empty()) {
     // Slurm may show each rank only its own GPU, so ranks that share one are found by its identity.
+    machine.visible_gpus = narrow<int>(gpus.size());
     machine.gpu = gpus[node.rank() % gpus.size()];
     const Index sharers =
         std::ranges::count(node.gather_all(machine.gpu->identity), machine.gpu->identity);

@@ -18,6 +18,7 @@ struct Machine {
   Index host_memory_bytes = 0;  ///< likewise, for what a GPU offloads
   Index program_bytes = 0;      ///< what the process holds before it allocates: code and libraries
   bool uses_nccl = false;
+  int visible_gpus = 0;
 
   /// Collective. Divides each node's cores, memory and GPUs among its ranks.
   static Machine discover(const Job& job, const parallel::Communicator& world);

@@ -1,38 +1,63 @@
 #pragma once
 
+#include <filesystem>
+#include <optional>
 #include <string>
 
 #include "llmtrain/core/console.hpp"
-#include "train/run_folder.hpp"
+#include "llmtrain/train/job.hpp"
 
 namespace llmtrain::train {
 
-/// What the clock, a signal or the user asks of a run between two updates.
+/// What the clock, a signal or the user asks of a run.
 struct Requests {
-  bool save = false;
-  std::string stop;  ///< the reason; empty to carry on
+  bool save_timer = false;
+  bool save_file = false;
+  std::string stop;  ///< the cause; empty to carry on
 };
 
-/// Watches for requests from the start of training on. Until then SIGTERM and Ctrl-C end the
-/// process at once, since there is nothing to lose.
+/// Catches signals, and for as long as it exists lets requests to stop interrupt long phases. The
+/// root rank alone reads clocks and files, so all members but expect() are collective.
 class RequestWatch {
  public:
-  RequestWatch(const Job& job, const RunFolder& folder, parallel::Communicator ranks,
-               Stopwatch launch);
+  /// Without a folder, no file asks for anything.
+  RequestWatch(const Job& job, parallel::Communicator ranks,
+               std::optional<std::filesystem::path> folder);
+  RequestWatch(const RequestWatch&) = delete;
+  RequestWatch& operator=(const RequestWatch&) = delete;
+  ~RequestWatch();
 
-  /// Collective: all ranks get the same answer. `seconds_per_update` is the latest measurement.
-  [[nodiscard]] Requests poll(double seconds_per_update) const;
+  /// What a time limit must leave room for.
+  struct Durations {
+    double update = 0;
+    double save = 0;
+    bool save_is_measured = false;
+  };
+  void expect(const Durations& seconds) { expected_ = seconds; }
 
-  /// Collective. Notes a finished save, and removes the files that asked for it.
-  void saved(const Requests& obeyed, double seconds);
+  /// `step` is that of an update that this launch has just taken.
+  [[nodiscard]] Requests poll(std::optional<Index> step = {}) const;
+
+  void restart_save_timer() { since_save_ = {}; }
+  void remove_save_file() const;
+  void remove_stop_file() const;
+
+  /// Tells the job script why the launch is about to end.
+  void announce_stop(const std::string& cause) const;
+  /// Once all is stored.
+  void obeyed(const std::string& cause) const;
 
  private:
-  const Job& job_;
-  const RunFolder& folder_;
+  [[nodiscard]] bool is_near(std::optional<double> limit) const;
+  [[nodiscard]] bool has_file(const char* name) const;
+  void remove_file(const char* name) const;
+
+  const Settings& settings_;
   parallel::Communicator ranks_;
-  Stopwatch launch_;
+  std::optional<std::filesystem::path> folder_;
   Stopwatch since_save_;
-  double seconds_per_save_ = 0;
+  std::optional<double> own_limit_, slurm_limit_;  ///< in seconds from the launch
+  Durations expected_;
 };
 
 }  // namespace llmtrain::train

@@ -4,18 +4,15 @@
 #include <cstring>
 #include <fstream>
 #include <sstream>
-#include <tuple>
+#include <thread>
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
-#include <sys/file.h>
-#include <unistd.h>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/io/files.hpp"
 #include "llmtrain/io/hdf5.hpp"
-#include "llmtrain/parallel/session.hpp"
+#include "llmtrain/parallel/stall_watch.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -27,11 +24,10 @@ constexpr const char* lock_name = "llmtrain.lock";
 constexpr const char* newest_name = "newest-checkpoint";
 constexpr const char* export_record_name = "llmtrain.json";
 
-std::string describe_this_job() {
-  const char* slurm_job = std::getenv("SLURM_JOB_ID");
-  return fmt::format("{}process {} on {}",
-                     slurm_job != nullptr ? fmt::format("Slurm job {}, ", slurm_job) : "", getpid(),
-                     parallel::host_name());
+/// What may appear in a folder before the job that was started on it has made it a run.
+bool comes_early(const std::string& name) {
+  return name == stop_file_name || name == save_file_name ||
+         name.starts_with(parallel::roll_call_prefix);
 }
 
 /// `wanted`, or the first of wanted.2, wanted.3, ... that does not exist.
@@ -55,12 +51,6 @@ RunFolder::RunFolder(const Job& job, parallel::Communicator ranks)
 RunFolder::RunFolder(const Job& job, parallel::Communicator ranks, fs::path path)
     : job_(job), ranks_(std::move(ranks)), path_(std::move(path)) {}
 
-RunFolder::~RunFolder() {
-  if (lock_descriptor_ < 0) return;
-  if (holder_is_named_) std::ignore = ftruncate(lock_descriptor_, 0);
-  close(lock_descriptor_);
-}
-
 fs::path RunFolder::checkpoint(Index step) const {
   return path_ / fmt::format("checkpoints/step-{:06}.h5", step);
 }
@@ -70,7 +60,8 @@ void RunFolder::inspect() const {
     if (!fs::exists(path_)) return;
     if (!fs::is_directory(path_)) job_.schema().refuse("run.dir", "this is a file; name a folder");
     for (const auto& entry : fs::directory_iterator(path_)) {
-      if (contains(entry, job_.settings().data.cache)) continue;
+      if (contains(entry, job_.settings().data.cache) || comes_early(entry.path().filename()))
+        continue;
       // Asked only now, because another job may be making the run this very moment.
       if (fs::exists(path_ / lock_name) || !steps_on_disk().empty()) return;
       job_.schema().refuse(
@@ -84,25 +75,32 @@ void RunFolder::claim(bool create) {
   io::check_shared_folder(path_, ranks_);  // now, rather than at the first checkpoint
   inspect();
   ranks_.on_root([&] {
-    if (lock_descriptor_ < 0 && (create || fs::exists(path_ / lock_name))) lock();
+    if (!lock_ && (create || fs::exists(path_ / lock_name))) lock();
   });
 }
 
 void RunFolder::lock() {
-  std::error_code ignored;  // open() reports it
-  fs::create_directories(path_, ignored);
-  lock_descriptor_ = open((path_ / lock_name).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  if (lock_descriptor_ < 0)
-    job_.schema().refuse("run.dir", fmt::format("cannot write there ({})", std::strerror(errno)));
-  if (flock(lock_descriptor_, LOCK_EX | LOCK_NB) == 0) return;
-  if (errno != EWOULDBLOCK) {
-    say("{}: this file system has no locks ({}), so nothing stops a second job from using the "
-        "folder",
-        path_.string(), std::strerror(errno));
-    return;
+  using Outcome = io::Lock::Outcome;
+  try {
+    lock_.emplace(path_ / lock_name);
+  } catch (const std::system_error& error) {
+    job_.schema().refuse("run.dir", fmt::format("cannot write there ({})", error.code().message()));
   }
-  std::string holder;
-  std::getline(std::ifstream(path_ / lock_name), holder);
+  // A killed process takes a moment to go, and the lock of a dead node lasts until the file server
+  // gives that node up.
+  const double patience_seconds = lock_->is_held_by_earlier_launch() ? 600 : 1;
+  Outcome outcome = lock_->take();
+  for (const Stopwatch waited;
+       outcome == Outcome::held_by_another && waited.seconds() < patience_seconds;
+       outcome = lock_->take()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  if (outcome == Outcome::unsupported) {
+    say("{}: this file system has no locks, so a second job would take the run over",
+        path_.string());
+  }
+  if (outcome != Outcome::held_by_another) return;
+  const std::string holder = lock_->holder();
   job_.schema().refuse(
       "run.dir",
       fmt::format("another job is writing this run ({}); wait for it, or use another folder",
@@ -111,14 +109,15 @@ void RunFolder::lock() {
 
 void RunFolder::name_holder() {
   ranks_.on_root([&] {
-    if (lock_descriptor_ < 0) return;
-    // Through the locked descriptor: on NFS, closing any other one would end the lock.
-    const std::string holder = describe_this_job() + "\n";
-    if (pwrite(lock_descriptor_, holder.data(), holder.size(), 0) < 0 ||
-        ftruncate(lock_descriptor_, std::ssize(holder)) != 0) {
-      fail("{}: {}", (path_ / lock_name).string(), std::strerror(errno));
-    }
-    holder_is_named_ = true;
+    if (lock_) lock_->sign();
+  });
+}
+
+void RunFolder::check_claim() const {
+  ranks_.on_root([&] {
+    if (!lock_ || !lock_->is_usurped()) return;
+    refuse("{}: another job has taken this run over ({}), so this one leaves it alone",
+           path_.string(), lock_->holder());
   });
 }
 
@@ -167,14 +166,15 @@ std::vector<Index> RunFolder::checkpoint_steps() const {
   return {std::istream_iterator<Index>(words), std::istream_iterator<Index>()};
 }
 
-void RunFolder::keep_newest(Index step, const std::set<Index>& milestones) const {
-  ranks_.on_root([&] {
-    io::write_file(path_ / newest_name, fmt::format("{}\n", step));
-    const std::vector<Index> steps = steps_on_disk();
-    for (Index age = job_.settings().checkpoint.keep; age < std::ssize(steps); ++age) {
-      if (!milestones.contains(steps[age])) fs::remove(checkpoint(steps[age]));
-    }
-  });
+void RunFolder::note_newest(Index step) const {
+  ranks_.on_root([&] { io::write_file(path_ / newest_name, fmt::format("{}\n", step)); });
+}
+
+void RunFolder::prune(const std::set<Index>& milestones) const {
+  const std::vector<Index> steps = steps_on_disk();
+  for (Index age = job_.settings().checkpoint.keep; age < std::ssize(steps); ++age) {
+    if (!milestones.contains(steps[age])) fs::remove(checkpoint(steps[age]));
+  }
 }
 
 std::optional<Index> RunFolder::read_exported_step() const {
@@ -202,6 +202,7 @@ void RunFolder::retire_export() const {
 
 void RunFolder::publish_export(Index step,
                                const std::function<void(const fs::path&)>& write) const {
+  check_claim();
   const fs::path folder = path_ / "export";
   const fs::path partial = ranks_.broadcast(io::partial_path(folder));
   ranks_.on_root([&] {

@@ -6,23 +6,25 @@
 #include <set>
 #include <vector>
 
+#include "llmtrain/io/lock.hpp"
 #include "llmtrain/train/job.hpp"
 
 namespace llmtrain::train {
+
+/// What a user creates in the run's folder to ask for a checkpoint, or for that and a stop.
+inline constexpr const char* save_file_name = "do_ckpt";
+inline constexpr const char* stop_file_name = "stop";
 
 /// Whether `path` is `folder` or lies below it, once links are followed. Neither need exist.
 bool contains(const std::filesystem::path& folder, const std::filesystem::path& path);
 
 /// The files of a run. The root rank alone touches the folder's entries, so all members but
-/// the two that give paths are collective.
+/// prune() and the two that give paths are collective.
 class RunFolder {
  public:
   RunFolder(const Job& job, parallel::Communicator ranks);
   /// Of another run, to find its checkpoints.
   RunFolder(const Job& job, parallel::Communicator ranks, std::filesystem::path path);
-  RunFolder(const RunFolder&) = delete;
-  RunFolder& operator=(const RunFolder&) = delete;
-  ~RunFolder();
 
   [[nodiscard]] std::filesystem::path operator/(const std::string& name) const {
     return path_ / name;
@@ -40,14 +42,19 @@ class RunFolder {
   /// run that turns out to be finished or refused.
   void name_holder();
 
+  /// Fails if another job has got past the lock and named itself since.
+  void check_claim() const;
+
   /// Clears what a killed job left, and writes deck.in.
   void begin(Index step) const;
 
   /// Newest first. Includes the last that was saved even if its file has gone.
   [[nodiscard]] std::vector<Index> checkpoint_steps() const;
 
-  /// Notes a checkpoint as saved, then removes all but the newest ones and the milestones.
-  void keep_newest(Index step, const std::set<Index>& milestones) const;
+  void note_newest(Index step) const;
+
+  /// Removes all checkpoints but the newest ones and the milestones. Any one thread may call it.
+  void prune(const std::set<Index>& milestones) const;
 
   /// The step of the complete export, if there is one.
   [[nodiscard]] std::optional<Index> exported_step() const;
@@ -68,8 +75,7 @@ class RunFolder {
   const Job& job_;
   parallel::Communicator ranks_;
   std::filesystem::path path_;
-  int lock_descriptor_ = -1;
-  bool holder_is_named_ = false;
+  std::optional<io::Lock> lock_;
 };
 
 }  // namespace llmtrain::train

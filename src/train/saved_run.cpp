@@ -3,9 +3,12 @@
 #include <fmt/format.h>
 
 #include "llmtrain/core/console.hpp"
+#include "llmtrain/parallel/activity.hpp"
+#include "llmtrain/parallel/interruption.hpp"
 #include "llmtrain/train/commands.hpp"
 #include "train/generation.hpp"
 #include "train/report.hpp"
+#include "train/requests.hpp"
 #include "train/restart.hpp"
 #include "train/run_data.hpp"
 
@@ -89,9 +92,19 @@ std::unique_ptr<Engine> load_result(Job& job, const Machine& machine, const Plan
 
 }  // namespace
 
-void run_preparation(const Job& job, const parallel::Communicator& world) {
+ExitStatus run_preparation(const Job& job, const parallel::Communicator& world) {
   share_cores(world.same_node());
-  prepare_data(job, world);
+  // The run's stop file is meant for the job that trains, which may be running too.
+  const RequestWatch watch(job, world, /*folder=*/{});
+  parallel::set_activity("the preparation of data");
+  try {
+    prepare_data(job, world);
+  } catch (const parallel::Interrupted& stop) {
+    watch.announce_stop(stop.what());
+    say("stopped by {}; the same command continues", stop.what());
+    return stop.status();
+  }
+  return ExitStatus::finished;
 }
 
 void run_evaluation(Job& job, const parallel::Communicator& world) {
@@ -102,6 +115,7 @@ void run_evaluation(Job& job, const parallel::Communicator& world) {
     job.schema().refuse("data.split",
                         "there is no validation share to score; give one, or data.valid_files");
   const data::ScoringRows& rows = *data.valid;
+  parallel::set_activity("the evaluation");
   const Score score = load_result(job, machine, make_plan)->score(rows, rows.size(), "scoring");
   if (score.tokens == 0)
     job.schema().refuse("data.valid_files", "no token of the validation data carries loss");
@@ -129,6 +143,7 @@ void run_export(Job& job, const parallel::Communicator& world) {
   if (!state.engine)
     job.schema().refuse("run.dir", "there is no checkpoint to export; run the job first");
   folder.name_holder();
+  parallel::set_activity("the export");
   folder.publish_export(state.step,
                         [&](const auto& path) { state.engine->recipe->export_to(path); });
   say("exported to {}", (folder / "export").string());

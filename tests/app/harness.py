@@ -49,6 +49,17 @@ LOCAL_RANKS = {
     "OMP_WAIT_POLICY": "passive",
 }
 MPIRUN = ["mpirun", "--quiet", "--oversubscribe", "--bind-to", "none"]
+# For a limit on the size of files, which would also hit those behind MPI's shared memory.
+WITHOUT_SHARED_MEMORY = {
+    "OMPI_MCA_btl": "self,tcp",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "PMIX_MCA_gds": "hash",
+}
+
+
+def on_rank(rank, shell_command):
+    """A launcher that runs the command first, in the process that becomes that rank."""
+    return ["sh", "-c", f'[ "$PMIX_RANK" != {rank} ] || {shell_command}; exec "$@"', "sh"]
 
 
 # Input
@@ -385,6 +396,24 @@ class Process:
 
     def wait_for_output(self, text):
         self.wait_until(lambda: text in self._read(self._stdout))
+
+    def errors(self):
+        return self._read(self._stderr)
+
+    def ranks(self):
+        """The processes that mpirun has started so far."""
+        with contextlib.suppress(OSError):
+            lists = Path(f"/proc/{self.child.pid}/task").glob("*/children")
+            return [int(pid) for children in lists for pid in children.read_text().split()]
+        return []
+
+    def suspend_ranks(self, seconds):
+        pids = self.ranks() or [self.child.pid]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(seconds)
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
 
     def peak_resident_bytes(self):
         """Waits for the end. The kernel's own count would include this process, which forked it."""

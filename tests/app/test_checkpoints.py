@@ -5,14 +5,19 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 
 import h5py
 import pytest
 from harness import (
     FAILED,
+    ROOT,
     STOPPED,
+    WITHOUT_SHARED_MEMORY,
+    assert_identical,
     assert_one_message,
     assert_same_run,
+    describe_model,
     read_attributes,
     snapshot,
     tiny_job,
@@ -91,18 +96,77 @@ def test_a_failed_write_keeps_the_last_checkpoint(job, ranks):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, size // 2))
 
-    # The limit would also hit the files behind MPI's shared memory.
-    without_shared_memory = {
-        "OMPI_MCA_btl": "self,tcp",
-        "OMPI_MCA_btl_tcp_if_include": "lo",
-        "PMIX_MCA_gds": "hash",
-    }
     run = job.train(
-        ranks=ranks, status=FAILED, preexec_fn=limit_file_size, env=without_shared_memory
+        ranks=ranks, status=FAILED, preexec_fn=limit_file_size, env=WITHOUT_SHARED_MEMORY
     )
     assert "step-000006.h5" in run.stderr
     assert [file.name for file in run.path.glob("checkpoints/*")] == ["step-000002.h5"]
     assert job.train(ranks=ranks).printed_steps() == [3, 4, 5, 6]
+
+
+# The disk exists only for this shell. It fills up in the second launch, and grows for the third.
+ON_A_SMALL_DISK = """
+mkdir disk && mount -t tmpfs -o size="$SIZE" tmpfs disk || exit 9
+"$@" run.stop_at=2 >/dev/null
+"$@" >/dev/null && exit 8
+ls disk/run/checkpoints >left
+mount -o remount,size=64m disk && "$@" && cp -r disk/run run
+"""
+
+
+def test_a_full_disk_costs_one_interval(job):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode != 0:
+        pytest.skip("needs the right to mount a file system")
+    job.set({"checkpoint.every": 2, "checkpoint.keep": 1})
+    whole = job.train(into="whole")
+    size = sum(file.stat().st_size for file in whole.path.glob("*.*")) + 32_768
+    size += whole.checkpoint().stat().st_size * 3 // 2
+    launcher = ["unshare", "--mount", "sh", "-c", ON_A_SMALL_DISK, "sh"]
+    run = job.train(into="disk/run", launcher=launcher, env={"SIZE": size})
+    assert_one_message(run, "step-000004.h5", "No space left on device")
+    assert (job.folder / "left").read_text() == "step-000002.h5\n"
+    assert run.printed_steps() == [3, 4, 5, 6]
+    run.path = job.folder / "run"
+    assert_same_run(run, whole)
+
+
+@pytest.mark.parametrize(
+    ("source", "ranks", "device"), [("live", 1, ""), ("live", 2, "early"), ("snapshot", 2, "late")]
+)
+def test_a_checkpoint_written_beside_training_holds_its_own_update(each_job, source, ranks, device):
+    """With few rows and many parameters, an update is quicker than a save."""
+    model = describe_model(each_job.folder / "wide", hidden_size=256, intermediate_size=1024)
+    each_job.set({"model.path": model, "model.init": "random", "data.seq_len": 2})
+    each_job.set({"schedule.steps": 4, "schedule.global_batch": 2, "optimizer.moments": "bf16"})
+    each_job.set({"data.valid_files": None, "data.split": 1})
+    options = {"ranks": ranks, "env": {"LLMTRAIN_TEST_DEVICE": device}}
+    run = each_job.train(f"checkpoint.source={source}", "checkpoint.keep_every=2", **options)
+    assert ("checkpoint snapshot" in run.stdout) == (source == "snapshot")
+    assert run.stdout.index("step 3 ") < run.stdout.index("step-000002.h5")
+    stopped = each_job.train("run.stop_at=2", into="stopped", status=STOPPED, **options)
+    assert_identical(run.state(2), stopped.state())
+
+
+def test_a_snapshot_is_planned_only_where_there_is_room(job):
+    job.set({"model.path": ROOT / "inputs/shapes/llama-2-7b.json", "model.init": "random"})
+    job.set({"data.mock": True, "data.files": None, "data.valid_files": None})
+    machine = ["--ranks", 8, "--gpu-gib", 80, "--host-gib"]
+    assert "checkpoint snapshot" in job.call("check", *machine, 100).stdout
+    assert "checkpoint snapshot" not in job.call("check", *machine, 10).stdout
+    job.refused(
+        *machine, 10, "checkpoint.source=snapshot", command="check", naming=["host memory", "auto"]
+    )
+
+
+def test_large_arrays_start_on_a_stripe(job):
+    model = describe_model(job.folder / "wide", hidden_size=512, intermediate_size=512)
+    job.set({"model.path": model, "model.init": "random", "schedule.steps": 2})
+    packed = job.train("run.stop_at=1", into="packed", ranks=2, status=STOPPED)
+    run = job.train("run.stop_at=1", "checkpoint.stripe_mib=1", ranks=2, status=STOPPED)
+    with h5py.File(run.checkpoint()) as file:
+        large = [array for array in file["value"].values() if array.nbytes >= 2**20]
+        assert {array.id.get_offset() % 2**20 for array in large} == {0}
+    assert_identical(run.state(), packed.state())
 
 
 def flip_bit(path, offset):

@@ -16,7 +16,7 @@ void catch_warning_signal();
 ExitStatus run_training(Job& job, const parallel::Communicator& world,
                         const std::string& eval_command);
 
-void run_preparation(const Job& job, const parallel::Communicator& world);
+ExitStatus run_preparation(const Job& job, const parallel::Communicator& world);
 void run_evaluation(Job& job, const parallel::Communicator& world);
 void run_generation(Job& job, const parallel::Communicator& world);
 void run_export(Job& job, const parallel::Communicator& world);

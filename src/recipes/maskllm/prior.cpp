@@ -7,6 +7,7 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"
+#include "llmtrain/parallel/interruption.hpp"
 #include "recipes/maskllm/mask_file.hpp"
 #include "recipes/maskllm/mask_npz.hpp"
 #include "recipes/maskllm/tiles.hpp"
@@ -54,6 +55,7 @@ Prior::Prior(const train::Context& context, const Options& options, device::Aren
 
 void Prior::find(const data::TrainingRows& data, const Sink& sink) {
   const Stopwatch clock;
+  const parallel::InterruptiblePhase phase(context_.ranks);
   const model::Source& base = context_.base;
   Index calibration_rows = 0;
   if (kind_ == PriorKind::file) file_ = open_mask(options_.prior, base, options_, context_.ranks);
@@ -71,7 +73,12 @@ void Prior::find(const data::TrainingRows& data, const Sink& sink) {
       const bool passes_twice = sees_pruned_blocks_ || !has_masks;
       if (calibration_) calibration_->block().load(layer);
       if (calibration_ && has_masks) calibration_->measure(/*advance=*/!passes_twice);
-      for (; id != ids.end() && layer_of(*id) == layer; ++id) prune_matrix(*id, sink);
+      for (; id != ids.end() && layer_of(*id) == layer; ++id) {
+        context_.device
+            .synchronize();  // no device collective may be pending when MPI is next called
+        phase.check();
+        prune_matrix(*id, sink);
+      }
       if (calibration_ && passes_twice && layer + 1 < layers) calibration_->advance();
     }
   }
@@ -136,7 +143,6 @@ void Prior::prune_matrix(model::ParameterId id, const Sink& sink) {
   const model::Parameter& matrix = context_.base.parameters()[id];
   const Range own = context_.network.own_rows(id);
   const Index rows_at_once = round_up(model::rows_per_transfer(matrix), tile_size(context_.device));
-  context_.device.synchronize();
   const train::BlockRunner* block = sees_pruned_blocks_ ? &calibration_.value().block() : nullptr;
   if (block != nullptr) block->clear(id);
   context_.ranks.agree([&] {

@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Kills tiny runs of every recipe at random moments, and checks that this leaves no trace.
+
+Each run is restarted with the same command until it finishes. Its log, last checkpoint and export
+must then equal an unbroken run's, bit for bit. $LLMTRAIN names the binary.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import os
+import random
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from harness import FINISHED, RECIPES, assert_same_run, tiny_job
+
+UPDATES = 40
+# Ranks, and what is written in the background.
+SETUPS = [(1, "snapshot"), (2, "live"), (1, "live"), (2, "snapshot")]
+
+
+def kill_a_rank(process, ranks, chance):
+    """Returns whether there was one to kill."""
+    victims = process.ranks() if ranks > 1 else [process.child.pid]
+    with contextlib.suppress(ProcessLookupError):
+        if victims and process.child.poll() is None:
+            os.kill(chance.choice(victims), signal.SIGKILL)
+            return True
+    return False
+
+
+def phase_of(run):
+    if list(run.path.glob("export*")):
+        return "exporting"
+    if list(run.path.glob("checkpoints/*.partial")):
+        return "saving"
+    return "training" if run.printed_steps() else "starting"
+
+
+class Soak:
+    """The runs of one recipe in one setup."""
+
+    def __init__(self, folder, recipe, ranks, source):
+        folder.mkdir()
+        self.ranks = ranks
+        self.job = tiny_job(folder, recipe)
+        self.job.set({"schedule.steps": UPDATES, "validation.every": 7})
+        self.job.set({"checkpoint.every": 3, "checkpoint.keep": 1, "checkpoint.source": source})
+        with self.job.start(into="whole", ranks=ranks) as process:
+            begun = time.monotonic()
+            process.wait_for_output("memory per rank")
+            planned = time.monotonic()
+            process.wait_for_output("exported to")
+            self.seconds_to_plan, self.seconds_of_work = planned - begun, time.monotonic() - planned
+            self.whole = process.finish()
+
+    def launch(self, name, chance, may_kill):
+        """Returns the phase in which it was killed; None if it finished."""
+        with self.job.start(f"data.cache={name}-cache", into=name, ranks=self.ranks) as process:
+            if may_kill and chance.random() < 0.1:
+                time.sleep(chance.uniform(0, self.seconds_to_plan))
+            elif may_kill:  # nothing is written before this line
+                process.wait_for_output("memory per rank")
+                time.sleep(chance.uniform(0, 0.6 * self.seconds_of_work))
+            was_killed = may_kill and kill_a_rank(process, self.ranks, chance)
+            run = process.finish(None if was_killed else FINISHED)
+        assert "trying an earlier checkpoint" not in run.stdout, run.stdout
+        if run.status != FINISHED:
+            assert run.status in (-signal.SIGKILL, 128 + signal.SIGKILL), run.stdout + run.stderr
+            return phase_of(run)
+        assert list(run.log()["train/step"]) == list(range(1, UPDATES + 1))
+        assert_same_run(run, self.whole)
+        return None
+
+    def run(self, name, chance, most_kills):
+        phases = []
+        while phase := self.launch(name, chance, len(phases) < most_kills):
+            phases.append(phase)
+        return phases
+
+
+def soak(folder, kills, seed, recipes=RECIPES):
+    """Returns the count of kills by recipe and phase."""
+    chance = random.Random(seed)
+    counts = collections.Counter()
+    soaks = {}
+    for number in itertools.count():
+        if counts.total() == kills:
+            return counts
+        recipe = recipes[number % len(recipes)]
+        setup = recipe, *SETUPS[(seed + number // len(recipes)) % len(SETUPS)]
+        if setup not in soaks:
+            soaks[setup] = Soak(folder / "-".join(map(str, setup)), *setup)
+        phases = soaks[setup].run(f"run-{number}", chance, kills - counts.total())
+        counts.update((recipe, phase) for phase in phases)
+        print(f"{recipe}, ranks {setup[1]}, {setup[2]}: identical after {len(phases)} kills")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        totals = soak(Path(scratch), arguments.kills, arguments.seed)
+    for (name, moment), count in sorted(totals.items()):
+        print(f"{name:<12}{moment:<12}{count:>5}")
