@@ -7,7 +7,7 @@
 #
 #   sbatch --gpus-per-node=1 jobs/lora.sbatch inputs/lora-llama3-8b.in
 #
-# docs/cluster.md says how to prepare, and how to continue a job that has run out of time.
+# It requeues itself until it is done. Site settings go in jobs/site.sh; see docs/cluster.md.
 #
 #SBATCH --job-name=lora
 #SBATCH --nodes=1

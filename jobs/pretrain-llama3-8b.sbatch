@@ -3,7 +3,7 @@
 #
 #   sbatch jobs/pretrain-llama3-8b.sbatch [DECK [group.key=value ...]]
 #
-# docs/cluster.md says how to prepare, and how to continue a job that has run out of time.
+# It requeues itself until it is done. Site settings go in jobs/site.sh; see docs/cluster.md.
 #
 #SBATCH --job-name=pretrain-llama3-8b
 #SBATCH --nodes=16

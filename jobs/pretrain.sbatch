@@ -7,7 +7,7 @@
 #
 #   sbatch --ntasks-per-node=8 --gpus-per-node=8 jobs/pretrain.sbatch inputs/pretrain-gpt2-124m.in
 #
-# docs/cluster.md says how to prepare, and how to continue a job that has run out of time.
+# It requeues itself until it is done. Site settings go in jobs/site.sh; see docs/cluster.md.
 #
 #SBATCH --job-name=pretrain
 #SBATCH --nodes=1

@@ -24,7 +24,7 @@ ClusterName=local
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 SlurmctldPort=$port
 SlurmUser=root
-AuthInfo=cred_expire=10,socket=$dir/munge.sock
+AuthInfo=cred_expire=5,socket=$dir/munge.sock
 StateSaveLocation=$dir
 SlurmdSpoolDir=$dir/%n
 TmpFS=$dir/%n
@@ -36,7 +36,6 @@ MpiDefault=pmix
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-ReturnToService=2
 NodeName=n[1-$nodes] NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((port + 1))-$((port + nodes)) CPUs=2
 PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 CONF

@@ -1,53 +1,73 @@
-"""jobs/maskllm.sbatch under a real Slurm, with a shell script in place of the binary."""
+"""When the job scripts requeue, under a real Slurm, with a shell script in place of the binary."""
 
-import os
-import shutil
-import subprocess
+import re
 
 import pytest
+from harness import RECIPES
 
 from project import ROOT
+from slurm import needs_slurm, start_cluster
 
-pytestmark = pytest.mark.skipif(
-    os.geteuid() != 0 or not shutil.which("slurmctld"), reason="needs root and Slurm's daemons"
-)
-
-# Once both ranks are ready, one has Slurm send the warning that precedes the time limit.
-# Like the binary, a rank survives the SIGTERM that the first exit brings upon the others.
-RANK = """#!/usr/bin/env bash
-report="rank $SLURM_PROCID of $SLURM_NTASKS saved: $1|$2"
-trap 'echo "$report" >saved-$SLURM_PROCID' USR1
-trap : TERM
-wait_until() { for _ in $(seq 600); do eval "$1" && return; sleep 0.1; done; exit 1; }
-touch "ready-$SLURM_PROCID"
-wait_until '[[ -e ready-0 && -e ready-1 ]]'
-((SLURM_PROCID != 0)) || scancel --signal=USR1 "$SLURM_JOB_ID"
-wait_until '[[ -e saved-0 && -e saved-1 ]]'
-exit 75
+STAND_IN = """#!/usr/bin/env bash
+echo "arguments: $1|$2; end: $SLURM_JOB_END_TIME"
+launch=${SLURM_RESTART_COUNT:-0}
+note() { printf '%s\\n' "$@" >>"$LLMTRAIN_EVENTS"; }
+await_sigterm() {
+  trap 'note terminated progress; exit 75' TERM
+  scancel "$@" "$SLURM_JOB_ID"
+  while :; do sleep 0.1; done
+}
 """
 
+# What the binary does; then the job's last state, its requeues, and the reason that it gives.
+CASES = {
+    "finished": ("exit 0", "COMPLETED", 0, None),
+    "out of time": ("note 'out of time' progress; exit $((launch ? 0 : 75))", "COMPLETED", 1, None),
+    "crashed": ("note progress; ((launch)) || kill -KILL $$", "COMPLETED", 1, None),
+    "no progress": ("note 'out of time'; exit 75", "FAILED", 1, "2 launches in a row"),
+    "bad input": ("exit 2", "FAILED", 0, "its input was refused"),
+    "stop": ("note halted progress; exit 75", "FAILED", 0, "it was asked to stop"),
+    "scancel": ("await_sigterm", "CANCELLED", 0, None),
+    "scancel, unnoticed": (
+        'note progress; scancel "$SLURM_JOB_ID"; sleep 60',
+        "CANCELLED",
+        0,
+        None,
+    ),
+    "SIGTERM": ("await_sigterm --signal=TERM", "FAILED", 0, "it was sent SIGTERM"),
+}
 
-def test_every_rank_gets_the_arguments_and_the_warning(tmp_path):
-    script = tmp_path / "project/jobs/maskllm.sbatch"
-    binary = tmp_path / "project/build/llmtrain"
-    for file in (script, binary):
-        file.parent.mkdir(parents=True)
-    shutil.copy(ROOT / "jobs/maskllm.sbatch", script)
-    shutil.copy(ROOT / "jobs/launch.sh", script.parent)
-    binary.write_text(RANK)
-    binary.chmod(0o755)
 
-    submit = ["sbatch", "--wait", "--nodes=2", "--output=job.out", script.relative_to(tmp_path)]
-    result = subprocess.run(
-        [ROOT / "scripts/local-slurm.sh", "2", *submit, "my deck.in", "run.seed=2"],
-        cwd=tmp_path,
-        env={name: value for name, value in os.environ.items() if name != "LLMTRAIN"},
-        timeout=300,
-    )
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """All cases run side by side, since Slurm holds a requeued job back for some seconds."""
+    with start_cluster(len(CASES)) as cluster:
+        submitted = {}
+        for name, (action, *_) in CASES.items():
+            folder = tmp_path_factory.mktemp("job folder")
+            binary = folder / "stand-in"
+            binary.write_text(f"{STAND_IN}{action}\n")
+            binary.chmod(0o755)
+            words = [ROOT / "jobs/lora.sbatch", "my deck.in", "run.seed=2"]
+            submitted[name] = cluster.submit(folder, *words, LLMTRAIN=binary)
+        yield submitted
 
-    output = (tmp_path / "job.out").read_text()
-    assert result.returncode == 75, output
-    assert "same command to continue" in output
-    for rank in (0, 1):
-        saved = (tmp_path / f"saved-{rank}").read_text()
-        assert saved == f"rank {rank} of 2 saved: my deck.in|run.seed=2\n"
+
+@needs_slurm
+@pytest.mark.parametrize("case", CASES)
+def test_a_job_is_requeued_only_when_that_can_help(jobs, case):
+    _, state, requeues, reason = CASES[case]
+    job = jobs[case]
+    assert job.finish() == (state, requeues), job.output
+    launches = re.findall(r"^arguments: my deck.in\|run.seed=2; end: \d{10}$", job.output, re.M)
+    assert len(launches) == requeues + 1
+    assert not reason or f"since {reason}" in job.output
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_each_recipe_has_a_job_for_its_deck(recipe):
+    script = (ROOT / f"jobs/{recipe}.sbatch").read_text()
+    assert f'\nlaunch {recipe}.in "$@"\n' in script
+    assert (ROOT / f"inputs/{recipe}.in").is_file()
+    for option in ("--signal=USR1@", "--requeue", "--open-mode=append"):
+        assert f"\n#SBATCH {option}" in script

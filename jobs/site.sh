@@ -1,0 +1,15 @@
+# shellcheck shell=bash
+# All that depends on the site. Every job reads this file; source it in the login shell too, so
+# that sbatch and the build get the same settings.
+
+# module load gcc openmpi hdf5 cuda cudnn nccl
+
+# export SBATCH_ACCOUNT=my-project SBATCH_PARTITION=gpu
+# export HF_HOME=/scratch/$USER/huggingface
+# export NCCL_SOCKET_IFNAME=ib0
+
+# One of those that `srun --mpi=list` shows.
+export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix}
+
+# A job stops requeueing itself after so many launches in a row that stored nothing new.
+export LLMTRAIN_FRUITLESS_LAUNCHES=${LLMTRAIN_FRUITLESS_LAUNCHES:-2}
