@@ -67,9 +67,6 @@ CheckpointWriter::CheckpointWriter(const std::filesystem::path& file, const Iden
       file_(file, format_name, format_version, ranks_, alignment),
       state_(std::move(state)),
       checksums_(state_.size()) {
-  const auto seal = [&](const std::string& name, std::uint64_t of_root) {
-    file_.set_attribute("checksum", ranks_.broadcast(format_hash(of_root)), name);
-  };
   nlohmann::json header{{"step", position.step},
                         {"rows", position.rows},
                         {"tokens", position.tokens},
@@ -81,14 +78,22 @@ CheckpointWriter::CheckpointWriter(const std::filesystem::path& file, const Iden
                         {"given", identity.given},
                         {"updates", identity.updates},
                         {"series", nlohmann::json::array()}};
-  for (const auto& [name, values] : position.log.series) {
-    header["series"].push_back(name);
-    file_.write_all<double>("log/" + name, values);
-    seal("log/" + name, hash_series(values));
-  }
+  for (const auto& [name, values] : position.log.series) header["series"].push_back(name);
   const std::string text = header.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
-  file_.write_text("header", text);
-  seal("header", hash_text(text));
+  // The log may have thousands of series, so the ranks meet once for all of them.
+  std::vector<std::pair<io::Hdf5Array, std::span<const std::byte>>> of_root;
+  const auto add = [&]<class T>(const std::string& name, std::span<const T> values) {
+    const auto bytes = std::as_bytes(values);
+    of_root.emplace_back(file_.create(name, io::stored_as<T>(), {std::ssize(values)}), bytes);
+    sealed_.push_back(name);
+    checksums_.push_back(ranks_.is_root() ? hash_bytes(bytes) : 0);
+  };
+  for (const StateArray& array : state_) sealed_.push_back(array.name);
+  for (const auto& [name, values] : position.log.series) add("log/" + name, std::span(values));
+  add("header", std::span(reinterpret_cast<const std::uint8_t*>(text.data()), text.size()));
+  ranks_.on_root([&] {
+    for (auto& [array, bytes] : of_root) array.write({0, array.shape().front()}, bytes);
+  });
   file_.write_text("deck", deck);
   file_.set_attribute("step", position.step);
   for (const StateArray& array : state_) {
@@ -116,8 +121,8 @@ void CheckpointWriter::sync() const { file_.raw_file().sync(); }
 
 void CheckpointWriter::commit() {
   ranks_.sum(checksums_);
-  for (std::size_t i = 0; i < state_.size(); ++i)
-    file_.set_attribute("checksum", format_hash(checksums_[i]), state_[i].name);
+  for (std::size_t i = 0; i < sealed_.size(); ++i)
+    file_.set_attribute("checksum", format_hash(checksums_[i]), sealed_[i]);
   file_.commit();
 }
 

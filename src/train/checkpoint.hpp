@@ -53,6 +53,7 @@ class CheckpointWriter {
   io::Hdf5Writer file_;
   std::vector<StateArray> state_;
   std::vector<Index> offsets_;
+  std::vector<std::string> sealed_;  ///< the arrays that have a checksum, those of the state first
   std::vector<std::uint64_t> checksums_;
 };
 

@@ -90,7 +90,7 @@ def soak(folder, kills, seed, recipes=RECIPES):
     soaks = {}
     for number in itertools.count():
         if counts.total() == kills:
-            return counts
+            break
         recipe = recipes[number % len(recipes)]
         setup = recipe, *SETUPS[(seed + number // len(recipes)) % len(SETUPS)]
         if setup not in soaks:
@@ -98,6 +98,7 @@ def soak(folder, kills, seed, recipes=RECIPES):
         phases = soaks[setup].run(f"run-{number}", chance, kills - counts.total())
         counts.update((recipe, phase) for phase in phases)
         print(f"{recipe}, ranks {setup[1]}, {setup[2]}: identical after {len(phases)} kills")
+    return counts
 
 
 if __name__ == "__main__":
