@@ -4,6 +4,7 @@ project(llmtrain VERSION 0.1.0 LANGUAGES C CXX)
 option(LLMTRAIN_TESTS "Build the unit tests" ON)
 option(LLMTRAIN_CUDA "Build the CUDA back end" OFF)
 option(LLMTRAIN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(LLMTRAIN_FUZZ "As LLMTRAIN_SANITIZE, and for libFuzzer, which needs Clang" OFF)
 option(LLMTRAIN_WERROR "Treat warnings as errors" OFF)
 set(LLMTRAIN_CPU "native" CACHE STRING "The processor of the compute nodes, as -march names it")
 

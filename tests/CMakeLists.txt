@@ -19,6 +19,17 @@ foreach(layer core deck device kernels parallel io data model train)
   endif()
 endforeach()
 
+# The parsers under seeded mutations, and under libFuzzer.
+add_library(llmtrain_parsers STATIC fuzz/parsers.cpp fuzz/mutate.cpp)
+target_link_libraries(llmtrain_parsers PUBLIC llmtrain_data llmtrain_test_support)
+add_executable(fuzz_tests fuzz/limits_test.cpp fuzz/mutations_test.cpp)
+target_link_libraries(fuzz_tests PRIVATE llmtrain_parsers)
+add_test(NAME fuzz COMMAND fuzz_tests)
+if(LLMTRAIN_FUZZ)
+  add_executable(fuzzer fuzz/fuzzer.cpp)
+  target_link_libraries(fuzzer PRIVATE llmtrain_parsers -fsanitize=fuzzer)
+endif()
+
 # Stands in for the driver's libnvidia-ml.so.1.
 add_library(mock_nvml MODULE support/mock_nvml.cpp)
 add_dependencies(train_tests mock_nvml)
