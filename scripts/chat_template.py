@@ -15,7 +15,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from conversations import Conversation, InputError, Object, decode
+from conversations import Conversation, Object, decode
+from project import InputError
 
 Span = tuple[int, int]
 

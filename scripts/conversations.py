@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from project import InputError
+
 Object = dict[str, Any]
 
 ROLES = {
@@ -23,10 +25,6 @@ ROLES = {
     "observation": "tool",
 }
 SPACE = re.compile(r"[ \t\r\n]*")
-
-
-class InputError(Exception):
-    """A fault that the user can correct; the message says how."""
 
 
 @dataclass

@@ -12,23 +12,21 @@ import argparse
 import contextlib
 import io
 import re
+import shlex
 import sys
 from pathlib import Path
 
-from project import require
+from project import InputError, require
 
 CONFIG_FILES = ["config.json", "generation_config.json"]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
-
-
-class InputError(Exception):
-    """A fault that the user can correct; the message says how."""
 
 
 def is_hub_name(name: str) -> bool:
@@ -107,9 +105,12 @@ def fetch(name: str, patterns: list[str]) -> None:
     print(f"Fetching {name}", flush=True)
     folder = download(name, patterns)
     if WEIGHT_FILES[0] in patterns and not any(folder.glob(WEIGHT_FILES[0])):
+        download(name, PICKLED_FILES)
+        remedy = f"run `scripts/convert.py {shlex.quote(str(folder))} FOLDER`"
+        if not any(folder.glob(PICKLED_FILES[0])):
+            remedy = "load it in Transformers, call save_pretrained(FOLDER)"
         raise InputError(
-            f"{name} has no safetensors weights; load it in Transformers, call save_pretrained, "
-            "and set model.path to that folder"
+            f"{name} has no safetensors weights; {remedy}, and set model.path to that folder"
         )
     if TOKENIZER_FILES[0] in patterns and not (folder / TOKENIZER_FILES[0]).exists():
         print(f"{name} has no tokenizer.json: to train on text, set model.tokenizer")

@@ -10,6 +10,10 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 
 
+class InputError(Exception):
+    """A fault that the user can correct; the message says how."""
+
+
 def require(requirements: str, *modules: str) -> None:
     """Returns if `modules` can be imported; otherwise starts the script again in .venv.
 

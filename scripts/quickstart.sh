@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From a fresh Debian or Ubuntu machine to a 2:4 sparse distilgpt2: installs, builds, fetches the
-# model and some English text, and runs inputs/maskllm.in on this machine's cores.
+# model and some English text, runs inputs/maskllm.in on this machine's cores, and reports on it.
 #
 #   scripts/quickstart.sh [group.key=value ...]
 #
@@ -24,4 +24,13 @@ ranks=${LLMTRAIN_RANKS:-$(($(nproc) > 1 ? 2 : 1))}
 launch=(mpirun -n "$ranks" --bind-to none --oversubscribe)
 ((EUID != 0)) || launch+=(--allow-run-as-root)
 say "${launch[*]} build/llmtrain $deck $*"
-exec "${launch[@]}" build/llmtrain "$deck" "$@"
+"${launch[@]}" build/llmtrain "$deck" "$@"
+
+run=runs/maskllm
+for override; do
+  [[ ${override,,} != run.dir=* ]] || run=${override#*=}
+done
+run=${run#[\'\"]}
+run=${run%[\'\"]}
+# A benchmark leaves no log.
+[[ ! -e $run/log.h5 ]] || exec scripts/report.py -- "$run"

@@ -19,8 +19,8 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from conversations import InputError, Object, as_conversation, is_parquet, read_records
-from project import require
+from conversations import Object, as_conversation, is_parquet, read_records
+from project import InputError, require
 
 if TYPE_CHECKING:
     from chat_template import ChatTemplate, Sample

@@ -30,7 +30,9 @@ OWN_SERIES = {
     "lora": {"perplexity"},
 }
 METRICS = {
-    f"{group}/{name}" for group in ("train", "valid") for name in ("accuracy", "precision", "recall", "f1")
+    f"{group}/{name}"
+    for group in ("train", "valid")
+    for name in ("accuracy", "precision", "recall", "f1")
 }
 
 

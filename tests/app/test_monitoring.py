@@ -197,7 +197,9 @@ def test_a_profile_holds_its_window_in_spans_that_nest(job, device, titles):
     tracks = spans_by_track(run.path / "profile.json")
     assert set(tracks) == {(rank, title) for rank in ("rank 0", "rank 2") for title in titles}
     for spans in tracks.values():
-        named = {kind: {s["name"] for s in spans if s["cat"] == kind} for kind in ("update", "phase")}
+        named = {
+            kind: {s["name"] for s in spans if s["cat"] == kind} for kind in ("update", "phase")
+        }
         assert named == {"update": {"update 3", "update 4"}, "phase": set(PHASES)}
         assert {"GateAdamW", "Communication"} < {span["name"] for span in spans}
         ends = [np.inf]
