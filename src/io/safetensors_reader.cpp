@@ -6,6 +6,7 @@
 
 #include "io/safetensors_format.hpp"
 #include "llmtrain/core/console.hpp"
+#include "llmtrain/core/shell.hpp"
 #include "llmtrain/io/json.hpp"
 #include "llmtrain/io/safetensors.hpp"
 
@@ -24,9 +25,10 @@ constexpr std::uint64_t most_header_bytes = 100'000'000;
 
 [[noreturn]] void refuse_pickle(const fs::path& file) {
   refuse(
-      "{}: is a Python pickle, which is not read; fetch the model's safetensors files, or load "
-      "it in Transformers and call save_pretrained",
-      file.string());
+      "{}: the weights are a Python pickle, which is not read; run `scripts/convert.py {} "
+      "OUTPUT_FOLDER` and "
+      "name that folder",
+      file.string(), shell_word(file.string()));
 }
 
 std::string read_bytes(const File& file, Range range) {
@@ -152,6 +154,16 @@ bool stays_in_folder(const fs::path& name) {
 /// True for a link without a target too, whose opening then gives the better message.
 bool is_listed(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
+void refuse_pickles_in(const fs::path& folder) {
+  for (const char* name :
+       {"pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth"}) {
+    if (is_listed(folder / name)) refuse_pickle(folder / name);
+  }
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    if (path.extension() == ".pt") refuse_pickle(folder);
+  }
+}
+
 }  // namespace
 
 SafetensorsReader::SafetensorsReader(const fs::path& folder_or_file) {
@@ -163,9 +175,7 @@ SafetensorsReader::SafetensorsReader(const fs::path& folder_or_file) {
   } else if (is_listed(folder_or_file / index_file)) {
     add_shards(folder_or_file / index_file);
   } else {
-    for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
-      if (is_listed(folder_or_file / name)) refuse_pickle(folder_or_file / "pytorch_model.bin");
-    }
+    refuse_pickles_in(folder_or_file);
     refuse("{}: holds neither {} nor {}; fetch the model's weights", folder_or_file.string(),
            single_file, index_file);
   }

@@ -13,7 +13,9 @@ def run(script, argument, folder):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
 
 
-@pytest.mark.parametrize("script", [*SHELL_SCRIPTS, "fetch.py", "bench.py"])
+@pytest.mark.parametrize(
+    "script", [*SHELL_SCRIPTS, "fetch.py", "bench.py", "report.py", "convert.py"]
+)
 def test_help_works_from_any_folder(script, tmp_path):
     result = run(script, "--help", tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
