@@ -184,10 +184,12 @@ void Stepper::advance(Position& position) {
                 {"tokens", position.tokens},
                 {"tokens_per_second", speed},
                 {"samples_per_second", counts.sequences / seconds_.back()},
-                {"fill", counts.tokens / static_cast<double>(capacity)},
-                {"target_ratio", counts.targets / static_cast<double>(capacity)},
                 {"seconds", seconds_.back()},
                 {"unix_seconds", ranks_.max_of_real(unix_seconds())}};
+  if (!generated) {
+    series.emplace_back("fill", counts.tokens / static_cast<double>(capacity));
+    series.emplace_back("target_ratio", counts.targets / static_cast<double>(capacity));
+  }
   const Series speeds = engine_.recipe->rates(
       speed / ranks_.size(), peaks_.data_sheet.value_or(peaks_.measured / ranks_.size()));
   const Series traffic = take_traffic(result.busy_seconds);

@@ -35,6 +35,9 @@ Timeline::Timeline(Device& device, bool with_operations)
 
 void Timeline::enter_phase(std::string_view name) {
   if (phase_ != nullptr && phase_->name == name) return;
+  // Generation consists of such passes.
+  if (phase_ != nullptr && phase_->name == "generation" && (name == "data" || name == "forward"))
+    return;
   leave_phase(&phase_spans_.emplace_back(Span{std::string(name)}));
   if (with_operations_) device_.push_range(phase_->name);
 }
