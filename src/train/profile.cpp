@@ -29,10 +29,10 @@ void Profile::check(const Job& job, Index updates, const parallel::Communicator&
   if (!options.profile_at) return;
   if (*options.profile_at > updates)
     job.schema().refuse("log.profile_at", fmt::format("the run has only {} updates", updates));
-  if (options.profile_ranks.empty() || std::ranges::max(options.profile_ranks) >= ranks.size()) {
-    job.schema().refuse("log.profile_ranks",
-                        fmt::format("name some of the ranks 0 to {}", ranks.size() - 1));
-  }
+  if (options.profile_ranks.empty()) job.schema().refuse("log.profile_ranks", "name a rank");
+  // No refusal, since a run must be able to restart on fewer ranks with nobody watching.
+  if (std::ranges::max(options.profile_ranks) >= ranks.size())
+    say("warning: the profile takes rank {} for any higher in log.profile_ranks", ranks.size() - 1);
 }
 
 Profile::Profile(const Job& job, Index updates, parallel::Communicator ranks)
@@ -41,7 +41,8 @@ Profile::Profile(const Job& job, Index updates, parallel::Communicator ranks)
   const LogOptions& options = job.settings().log;
   if (const auto first = options.profile_at)
     window_ = {*first, std::min(*first + options.profile_updates, updates + 1)};
-  traced_ranks_ = {options.profile_ranks.begin(), options.profile_ranks.end()};
+  for (const Index rank : options.profile_ranks)
+    traced_ranks_.insert(std::min<Index>(rank, ranks_.size() - 1));
 }
 
 bool Profile::begin(Index step) {

@@ -13,7 +13,7 @@ namespace llmtrain::train {
 /// Collects the updates of the profile window into one file in the Trace Event Format.
 class Profile {
  public:
-  /// Refuses a window or a rank that the run does not have.
+  /// Refuses a window that the run does not have.
   static void check(const Job& job, Index updates, const parallel::Communicator& ranks);
 
   Profile(const Job& job, Index updates, parallel::Communicator ranks);

@@ -16,11 +16,9 @@ from harness import (
 
 from reference import Model
 
-PHASES = ["data", "weights", "forward", "head", "backward", "optimizer"]
 SERIES = {
-    "train": {"step", "loss", "lr", "grad_norm", "tokens"}
-    | {"tokens_per_second", "samples_per_second", "fill", "target_ratio", "seconds", "unix_seconds"}
-    | {f"{what}_{phase}" for what in ("seconds_in", "memory_gib") for phase in PHASES},
+    "train": {"step", "loss", "lr", "grad_norm", "tokens", "fill", "target_ratio"}
+    | {"tokens_per_second", "samples_per_second", "seconds", "unix_seconds"},
     "valid": {"step", "loss", "perplexity"},
     "restarts": {"step", "ranks", "unix_seconds"},
 }
@@ -28,16 +26,17 @@ OWN_SERIES = {
     "maskllm": {"scale", "temperature", "regulariser", "max_probability", "mask_change"},
     "pretrain": {"tflops", "mfu"},
     "lora": {"perplexity"},
+    "speculator": {"stage"},
 }
-METRICS = {
-    f"{group}/{name}"
-    for group in ("train", "valid")
-    for name in ("accuracy", "precision", "recall", "f1")
-}
+# Other tests look into these, which may be 0 or missing.
+DETAILS = re.compile(
+    r"train/(seconds_in|memory_gib)_|\w+/(accuracy|precision|recall|f1|tokens_per_pass|head_|task_)"
+)
 
 
 def test_the_log_holds_every_update_once(each_job, recipe):
     each_job.set({"validation.every": 2, "run.log_every": 4})
+    each_job.set_for("speculator", {"speculator.stage1_steps": 6})
     each_job.train("run.stop_at=2", ranks=2, status=STOPPED)
     run = each_job.train()
     log = run.log()
@@ -50,7 +49,7 @@ def test_the_log_holds_every_update_once(each_job, recipe):
         "seconds_behind",
     ):
         assert np.isnan(log.pop(f"train/{name}")).tolist() == [False] * 2 + [True] * 4
-    for name in METRICS if recipe == "lora" else ():
+    for name in list(filter(DETAILS.match, log)):
         assert log.pop(name).shape == log[f"{name.split('/')[0]}/step"].shape
     assert set(log) == {f"{group}/{name}" for group in SERIES for name in SERIES[group]} | {
         f"train/{name}" for name in OWN_SERIES[recipe]

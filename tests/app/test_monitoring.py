@@ -77,12 +77,18 @@ def test_watching_changes_no_result(each_job):
 
 
 @pytest.mark.parametrize("device", ["", "late"])
-def test_the_phases_lie_within_their_update(each_job, device):
+def test_the_phases_lie_within_their_update(each_job, recipe, device):
     log = each_job.train(env={"LLMTRAIN_TEST_DEVICE": device}).log()
-    seconds = np.array([log[f"train/seconds_in_{phase}"] for phase in PHASES])
-    assert (seconds > 0).all()
-    assert (seconds.sum(0) <= log["train/seconds"]).all()
-    assert all((log[f"train/memory_gib_{phase}"] > 0.001).all() for phase in PHASES)
+    phases = {name.removeprefix("train/seconds_in_") for name in log if "seconds_in_" in name}
+    expected = {*PHASES, "generation"} - {"backward"} if recipe == "speculator" else set(PHASES)
+    assert phases == expected
+    for phase in phases:
+        assert np.nanmin(log[f"train/seconds_in_{phase}"]) > 0
+        assert np.nanmin(log[f"train/memory_gib_{phase}"]) > 0.001
+    seconds = np.nansum([log[f"train/seconds_in_{phase}"] for phase in phases], axis=0)
+    assert (seconds <= log["train/seconds"]).all()
+    if recipe == "speculator":
+        assert list(np.isnan(log["train/seconds_in_forward"])) == list(log["train/stage"] == 2)
 
 
 def test_fill_and_target_ratio_count_tokens_and_targets(job):
@@ -192,8 +198,9 @@ def spans_by_track(trace):
 
 @pytest.mark.parametrize(("device", "titles"), [("", ["compute"]), ("late", ["compute", "host"])])
 def test_a_profile_holds_its_window_in_spans_that_nest(job, device, titles):
-    window = ("log.profile_at=3", "log.profile_updates=2", "log.profile_ranks=0,2")
+    window = ("log.profile_at=3", "log.profile_updates=2", "log.profile_ranks=0,5")
     run = job.train(*window, ranks=3, env={"LLMTRAIN_TEST_DEVICE": device})
+    assert "the profile takes rank 2 for any higher" in run.stdout
     tracks = spans_by_track(run.path / "profile.json")
     assert set(tracks) == {(rank, title) for rank in ("rank 0", "rank 2") for title in titles}
     for spans in tracks.values():
@@ -217,7 +224,7 @@ def test_a_benchmark_leaves_its_profile_in_the_working_folder(job):
     assert not run.path.exists()
 
 
-@pytest.mark.parametrize("fault", ["log.profile_at=7", "log.profile_ranks=1"])
+@pytest.mark.parametrize("fault", ["log.profile_at=7", "log.profile_ranks="])
 def test_a_profile_that_cannot_be_taken_is_refused(job, fault):
     job.call("prepare")
     job.set({"log.profile_at": 1})
