@@ -127,9 +127,10 @@ void run_generation(Job& job, const parallel::Communicator& world) {
   const Machine machine = Machine::discover(job, world);
   std::optional<Generation> generation;
   world.agree([&] { generation.emplace(job); });
-  print_model(job);
   const auto planning = [&](const Job& adopted, const Machine& where, Use use) {
-    return plan_generation(adopted, where, use, generation.value().shape(use));
+    const GeneratorShape shape = generation.value().shape(use);
+    print_model(adopted);
+    return plan_generation(adopted, where, use, shape);
   };
   generation.value().run(*load_result(job, machine, planning));
 }
