@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "llmtrain/core/shell.hpp"
 #include "llmtrain/device/device.hpp"
 
 namespace llmtrain::app {
@@ -29,17 +30,6 @@ constexpr const char* usage =
 
 Words of the form group.key=value after the deck override it.
 Exit status: 0 finished, 2 bad deck or input, 75 stopped with a checkpoint, 1 anything else.)";
-
-std::string quote(const std::string& word) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-+=.,/:").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  if (std::ranges::all_of(word, plain)) return word;
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
-  return quoted + "'";
-}
 
 bool is_file(const char* word) {
   std::error_code absent;
@@ -97,12 +87,12 @@ deck::Deck Invocation::read_deck() const {
 }
 
 std::string Invocation::command_to_score_other_text() const {
-  std::string text = "llmtrain eval " + quote(deck_file);
+  std::string text = "llmtrain eval " + shell_word(deck_file);
   for (const std::string& word : overrides) {
     const std::string key = key_of(word);
     if (key != "data.valid_files" && key != "data.valid_weights" && key != "data.split" &&
         key != "data.mock")
-      text += " " + quote(word);
+      text += " " + shell_word(word);
   }
   return text + " data.valid_files=FILE";
 }

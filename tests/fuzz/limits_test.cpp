@@ -47,5 +47,17 @@ TEST(Limits, AHugeFileIsRefusedUnread) {
       HasSubstr("is not a safetensors file"));
 }
 
+TEST(Limits, ReplacementsMayNotMultiplyATextWithoutEnd) {
+  const nlohmann::json step{
+      {"type", "Replace"}, {"pattern", {{"String", "e"}}}, {"content", "eeeeeeee"}};
+  const std::vector<nlohmann::json> steps(20, step);
+  for (const auto& [section, list] :
+       {std::pair{"normalizer", "normalizers"}, {"decoder", "decoders"}}) {
+    auto file = nlohmann::json::parse(parser("tokenizer").samples().front());
+    file[section] = {{"type", "Sequence"}, {list, steps}};
+    EXPECT_THAT(refusal("tokenizer", file.dump()), HasSubstr("over 1024 times as long"));
+  }
+}
+
 }  // namespace
 }  // namespace llmtrain::fuzz

@@ -71,6 +71,7 @@ class StepReader {
                                       ? Pattern(text_of(pattern, "String"))
                                       : regex_pattern(text_of(pattern, "Regex")),
                                   stage.at("content").get<std::string>()});
+    growth_ = steps.replacements.back().grown(growth_);
   }
 
   void read_strip(const json& stage) {
@@ -80,6 +81,7 @@ class StepReader {
   }
 
   Phase phase_ = untouched;
+  double growth_ = 1;
 };
 
 }  // namespace

@@ -336,8 +336,10 @@ Pipeline load_pipeline(const fs::path& path) {
   AddedIds added;
   read_document(file, [&](Element root) {
     BpeDescription model = read_model(required<Element>(root, "model"));
+    double growth = 1;
     for (const Element stage : stages_of(root, "normalizer", "normalizers")) {
-      pipeline.normalizer.steps.push_back(read_normalizer(stage));
+      const auto& step = pipeline.normalizer.steps.emplace_back(read_normalizer(stage));
+      if (const auto* replace = std::get_if<Replace>(&step)) growth = replace->grown(growth);
     }
     model.byte_level = read_pre_tokenizer(root, pipeline);
     pipeline.bpe = std::make_unique<Bpe>(model);

@@ -1,6 +1,9 @@
 #include "data/tokenizer/pattern.hpp"
 
+#include <algorithm>
+
 #include "data/tokenizer/unicode.hpp"
+#include "data/tokenizer/unsupported.hpp"
 
 namespace llmtrain::data::tokenizer {
 
@@ -35,6 +38,18 @@ void Replace::append(std::string_view text, std::string& out) const {
     if (match.begin < match.end) out += content;
     at = match.end;
   }
+}
+
+double Replace::grown(double growth) const {
+  constexpr double limit = 1024;
+  const auto characters = [](std::string_view text) {
+    return static_cast<double>(std::ssize(text) - std::ranges::count_if(text, is_continuation));
+  };
+  const auto* literal = std::get_if<std::string>(&pattern);
+  growth *= std::max(1.0, characters(content) / (literal != nullptr ? characters(*literal) : 1));
+  if (growth > limit)
+    unsupported(fmt::format("a Replace that can make a text over {} times as long", limit));
+  return growth;
 }
 
 bool Replace::marks_spaces() const {

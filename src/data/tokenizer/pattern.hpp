@@ -25,6 +25,10 @@ struct Replace {
 
   void append(std::string_view text, std::string& out) const;
 
+  /// `growth` times the most by which this step multiplies a text's characters. Refuses a product
+  /// with which a short text could fill the memory.
+  [[nodiscard]] double grown(double growth) const;
+
   /// Whether it puts one character in place of each space, and does nothing else.
   [[nodiscard]] bool marks_spaces() const;
 
