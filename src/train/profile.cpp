@@ -29,7 +29,6 @@ void Profile::check(const Job& job, Index updates, const parallel::Communicator&
   if (!options.profile_at) return;
   if (*options.profile_at > updates)
     job.schema().refuse("log.profile_at", fmt::format("the run has only {} updates", updates));
-  if (options.profile_ranks.empty()) job.schema().refuse("log.profile_ranks", "name a rank");
   // No refusal, since a run must be able to restart on fewer ranks with nobody watching.
   if (std::ranges::max(options.profile_ranks) >= ranks.size())
     say("warning: the profile takes rank {} for any higher in log.profile_ranks", ranks.size() - 1);

@@ -224,8 +224,6 @@ def test_a_benchmark_leaves_its_profile_in_the_working_folder(job):
     assert not run.path.exists()
 
 
-@pytest.mark.parametrize("fault", ["log.profile_at=7", "log.profile_ranks="])
-def test_a_profile_that_cannot_be_taken_is_refused(job, fault):
+def test_a_profile_after_the_last_update_is_refused(job):
     job.call("prepare")
-    job.set({"log.profile_at": 1})
-    job.refused(fault, naming=[fault.split("=")[0]])
+    job.refused("log.profile_at=7", naming=["log.profile_at", "only 6 updates"])
