@@ -44,7 +44,11 @@ def main() -> None:
         return least_seconds(lambda: model.generate(**inputs, **limits, **options, do_sample=False))
 
     speed = (args.tokens - 1) / (seconds(args.tokens) - seconds(1))
-    matrices = [m.weight for m in model.modules() if not isinstance(m, torch.nn.Embedding) and hasattr(m, "weight")]
+    matrices = [
+        m.weight
+        for m in model.modules()
+        if not isinstance(m, torch.nn.Embedding) and hasattr(m, "weight")
+    ]
     ones = torch.ones(1 << 28)
     figures = {"tokens_per_second": speed, "weight_bytes": sum(w.nbytes for w in matrices)}
     print(json.dumps(figures | {"bytes_per_second": ones.nbytes / least_seconds(ones.sum, 10)}))

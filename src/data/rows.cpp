@@ -82,8 +82,9 @@ void BlendedRows::append_window(Index part, Index window, Index omitted, Batch& 
   std::vector<std::int32_t> following(std::min(documents_.lookahead, held.end - beyond));
   std::vector<std::uint8_t> carries_loss(following.size());
   if (!following.empty()) stream_->read(beyond, following, carries_loss);
-  following.resize(documents_.lookahead, -1);
-  batch.following.insert(batch.following.end(), following.begin(), following.end());
+  for (std::size_t i = 0; i < following.size(); ++i)
+    batch.following.push_back({following[i], carries_loss[i] != 0});
+  batch.following.resize(batch.following.size() + documents_.lookahead - following.size());
 }
 
 void BlendedRows::append_inputs(Index first, Index inputs, Batch& batch) const {

@@ -72,6 +72,10 @@ Decoder::Decoder(device::Device& device, device::Arena& memory, const Config& wh
   if (!config_.adapters.empty()) adapters_ = std::make_unique<AdapterMemory>(memory, *this);
   if (capacity.head) allocate_head(memory);
   if (capacity.backward) allocate_backward(device, memory);
+  if (capacity.fp8) {
+    fp8_input_.emplace(device, "workspace", DType::e4m3, capacity.tokens * slice_.expert_slices,
+                       std::max({config_.width, config_.query_width(), config_.mlp_width}));
+  }
 }
 
 Decoder::~Decoder() = default;
@@ -104,8 +108,6 @@ void Decoder::allocate_backward(device::Device& device, device::Arena& memory) {
   if (!capacity_.fp8) return;
   const Index rows = tokens * slice_.expert_slices;  // of one product
   // Gradients span more powers of two than activations, so they get the wider exponent.
-  fp8_input_.emplace(device, "workspace", DType::e4m3, rows,
-                     std::max({config_.width, config_.query_width(), config_.mlp_width}));
   fp8_gradient_.emplace(device, "workspace", DType::e5m2, rows, widest);
 }
 

@@ -51,7 +51,8 @@ Network::Network(const Rank& rank, const model::Source& base, const Shape& shape
       scores_(rank.device, rank.world()) {
   const model::ParameterFilter& trained = objective_.needs_gradient;
   regrouping_ = std::make_unique<Regrouping>(rank, type_, static_cast<bool>(trained));
-  weights_ = std::make_unique<WorkingWeights>(rank, *regrouping_, type_, shape.fp8 && trained);
+  weights_ =
+      std::make_unique<WorkingWeights>(rank, *regrouping_, type_, shape.fp8 && objective_.trains());
   if (trained) gradients_ = std::make_unique<GradientSums>(rank, *regrouping_, trained);
   if (trained && objective_.distillation > 0) {
     teacher_ =

@@ -14,7 +14,7 @@ model::Capacity capacity_of(const parallel::Grid& grid, const Network::Shape& sh
           .tokens = shape.rows * shape.seq_len / grid.layout.context,
           .sequence = shape.seq_len,
           .backward = backward,
-          .fp8 = shape.fp8 && backward,
+          .fp8 = shape.fp8 && objective.trains(),
           .deterministic = shape.deterministic,
           .teacher = operands.teacher != nullptr,
           .head = grid.place.pipeline == grid.layout.pipeline - 1 && !objective.own_head_flops};

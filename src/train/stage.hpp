@@ -69,7 +69,8 @@ class Stage {
   void exchange(const parallel::Beat& beat, const Deal& deal, bool training);
 
   /// A forward pass that keeps nothing but the chunk's output. `in` may be `top`.
-  void infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top);
+  void infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top,
+             bool fp8 = false);
   /// Runs all chunks so, and calls at_head with each output of the last. With a label, it shows its
   /// progress, waits for the device now and then, and can be interrupted.
   void infer_all(const data::Rows& data, Range rows, const std::string& label,

@@ -9,18 +9,21 @@
 namespace llmtrain::train {
 using parallel::Action;
 
-void Stage::infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top) {
+void Stage::infer(WorkingWeights& weights, int chunk, Flight& flight, Tensor in, Tensor top,
+                  bool fp8) {
   rank_.device.enter_phase("forward");
   batch_.draw.reset();
   model::BlockSlot slot = flight.saved.acquire(0);
   slot.input = in;
-  infer_chunk(decoder_, {batch_, weights, peers_}, weights, layout_, chunk, slot, top);
+  infer_chunk(decoder_, {batch_, weights, peers_, nullptr, fp8}, weights, layout_, chunk, slot,
+              top);
 }
 
 void Stage::infer_all(const data::Rows& data, Range rows, const std::string& label,
                       const std::function<void(const Tensor&)>& at_head) {
   const auto act = [&](const Action& action, Flight& flight) {
-    infer(operands_.weights, action.chunk, flight, flight.saved.acquire(0).input, flight.top);
+    infer(operands_.weights, action.chunk, flight, flight.saved.acquire(0).input, flight.top,
+          label.empty() && shape_.fp8);
     if (!is_last(action.chunk)) return;
     operands_.weights.fetch_layer(decoder_.config().layers);
     at_head(flight.top);

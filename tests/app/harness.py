@@ -27,6 +27,7 @@ MODELS = ROOT / "tests/fixtures/models"
 TOKENIZERS = ROOT / "tests/fixtures/tokenizers"
 FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "mixtral"]
 RECIPES = ["maskllm", "pretrain", "lora", "speculator"]
+MODEL_RECIPES = RECIPES[:3]  # whose result is the decoder, changed
 VOCABULARY = 53  # of the tiny models
 NO_LOSS = -100
 
@@ -512,6 +513,5 @@ def tiny_job(folder, recipe, family="llama"):
         },
     )
     job.set_for("lora", {"data.packing": "stream", "lora.rank": 3, "lora.merge": True})
-    sizes = {"prompt_len": 4, "generate_len": 7, "stage2_batch": 8}
-    job.set_for("speculator", {f"speculator.{key}": size for key, size in sizes.items()})
+    job.set_for("speculator", {"speculator.prompt_len": 4, "speculator.generate_len": 7})
     return job

@@ -179,7 +179,8 @@ def test_ranks_may_outnumber_the_rows(each_job):
 
 
 def test_an_update_without_a_target_changes_nothing(each_job):
-    write_ids(each_job.folder / "train.jsonl", random_ids(33), np.arange(33) <= 16)
+    write_ids(each_job.folder / "train.jsonl", random_ids(36), np.arange(36) <= 16)
+    each_job.set_for("speculator", {"speculator.stage1_steps": 4})
     each_job.set({"schedule.global_batch": 1, "schedule.steps": 4, "checkpoint.keep_every": 1})
     run = each_job.train(ranks=2)
     skipped = 1 + np.flatnonzero(np.isnan(run.log()["train/loss"]))
@@ -188,7 +189,7 @@ def test_an_update_without_a_target_changes_nothing(each_job):
     assert_identical(run.state(skipped[1]), run.state(skipped[1] - 1))
 
 
-def test_updates_follow_adamw_with_clipping_and_decay(each_job):
+def test_updates_follow_adamw_with_clipping_and_decay(each_job, recipe):
     beta1, beta2, eps, decay, clip = 0.7, 0.8, 1e-3, 0.3, 0.05
     each_job.set({"optimizer.beta1": beta1, "optimizer.beta2": beta2, "optimizer.eps": eps})
     each_job.set({"optimizer.weight_decay": decay, "optimizer.clip": clip})
@@ -202,7 +203,8 @@ def test_updates_follow_adamw_with_clipping_and_decay(each_job):
         squares += (gradient**2).sum()
         variance = beta2 * before[f"variance/{name}"] + (1 - beta2) * gradient**2
         direction = mean / (1 - beta1**step) / (np.sqrt(variance / (1 - beta2**step)) + eps)
-        shrink = 1 if name.endswith((".gain", ".bias")) else 1 - rate * decay
+        is_spared = name.endswith((".gain", ".bias")) and recipe != "speculator"
+        shrink = 1 if is_spared else 1 - rate * decay
         expected[f"variance/{name}"] = variance
         expected[f"value/{name}"] = shrink * before[f"value/{name}"] - rate * direction
     assert np.sqrt(squares) == pytest.approx(clip, rel=1e-4)

@@ -139,6 +139,7 @@ def test_a_checkpoint_written_beside_training_holds_its_own_update(each_job, sou
     each_job.set({"model.path": model, "model.init": "random", "data.seq_len": 2})
     each_job.set({"schedule.steps": 4, "schedule.global_batch": 2, "optimizer.moments": "bf16"})
     each_job.set({"data.valid_files": None, "data.split": 1})
+    each_job.set_for("speculator", {"speculator.width": 1024})
     options = {"ranks": ranks, "env": {"LLMTRAIN_TEST_DEVICE": device}}
     run = each_job.train(f"checkpoint.source={source}", "checkpoint.keep_every=2", **options)
     assert ("checkpoint snapshot" in run.stdout) == (source == "snapshot")

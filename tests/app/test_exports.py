@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from harness import (
     FAMILIES,
+    MODEL_RECIPES,
     MODELS,
     TOKENIZERS,
     as_stored,
@@ -40,6 +41,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("recipe", MODEL_RECIPES)
 def test_an_export_has_the_form_of_its_base(trained, recipe, family):
     base, export = MODELS / family, trained(recipe, family)[1].model
     assert read_types(export) == read_types(base)
@@ -111,6 +113,7 @@ def test_the_closing_table_compares_dense_prior_and_learned(job):
 
 
 @pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("recipe", MODEL_RECIPES)
 def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(each_job, is_tied):
     model = copy_model("gpt2", each_job.folder / "model")
     tensors = read_tensors(model)
@@ -132,6 +135,7 @@ def test_weights_saved_without_the_head_and_with_old_buffers_load(job):
 
 
 @pytest.mark.parametrize("tokenizer", ["byte-level", "sentencepiece"])
+@pytest.mark.parametrize("recipe", MODEL_RECIPES)
 def test_an_export_carries_its_tokenizer_and_serves_as_a_model(each_job, tokenizer):
     model = describe_model(each_job.folder / "model", tokenizer=tokenizer)
     (model / "chat_template.jinja").write_text("{{ messages }}")

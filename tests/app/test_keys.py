@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from harness import (
     FINISHED,
+    MODEL_RECIPES,
     MODELS,
     RECIPES,
     REFUSED,
@@ -36,6 +37,7 @@ class Case:
     given: tuple = ()
     status: int = FINISHED
     only_for: str | None = None  # the other recipes refuse it
+    of_models: bool = False  # a speculator leaves its base as it is, and has targets of its own
 
 
 def series(name):
@@ -87,16 +89,18 @@ CASES = {
     "run.benchmark": Case(
         "T", lambda run: (run.path.exists(), run.printed_steps()[-1]), (False, 6)
     ),
-    "model.path": Case(MODELS / "qwen2", exported_family, "qwen2"),
+    "model.path": Case(MODELS / "qwen2", exported_family, "qwen2", of_models=True),
     "model.init": Case("random", losses),
     "model.tokenizer": Case(
         TOKENIZERS / "sentencepiece",
         lambda run: (losses(run), exported_tokenizer(run)),
         given=TEXT,
     ),
-    "model.dropout": Case(0.2, losses),
+    "model.dropout": Case(0.2, losses, of_models=True),
     "data.files": Case("train.jsonl,valid.jsonl", training_tokens, ["311"]),
-    "data.valid_files": Case("train.jsonl", printed(r"validation after.*tokens=(\d+)"), ["160"]),
+    "data.valid_files": Case(
+        "train.jsonl", printed(r"validation after.*tokens=(\d+)"), ["160"], of_models=True
+    ),
     "data.split": Case("100,61", training_tokens, ["100"], given=("data.valid_files=",)),
     "data.seq_len": Case(8, series("train/tokens"), [32, 64, 96, 128, 160, 192]),
     "data.cache": Case("shelf", printed(r"train.jsonl: .* in (\w+)/"), ["shelf"]),
@@ -104,8 +108,8 @@ CASES = {
     "data.text_field": Case("body", losses, given=TEXT),
     "data.ids_field": Case("reversed", losses, given=FIELDS),
     "data.labels_field": Case("odd", losses, given=FIELDS),
-    "schedule.steps": Case(3, series("train/step"), [1, 2, 3]),
-    "schedule.epochs": Case(1.5, series("train/step"), [1, 2, 3, 4]),
+    "schedule.steps": Case(7, series("train/step"), [1, 2, 3, 4, 5, 6, 7]),
+    "schedule.epochs": Case(1.5, series("train/step"), [1, 2, 3, 4], of_models=True),
     "schedule.global_batch": Case(1, series("train/tokens"), [16, 32, 48, 64, 80, 96]),
     "schedule.micro_batch": Case(1, printed(r"micro-batch: (\d+)"), ["1"]),
     "schedule.lr": Case(0.01, rates, exact(0.001 + 0.009 * COSINE)),
@@ -120,7 +124,7 @@ CASES = {
     "optimizer.weight_decay": Case(0.3, state),
     "optimizer.clip": Case(1e-3, state),
     "optimizer.moments": Case("bf16", state),
-    "memory.recompute": Case("block", printed(r"activations ([\d.]+ \w+)")),
+    "memory.recompute": Case("block", printed(r"activations ([\d.]+ \w+)"), of_models=True),
     "memory.offload": Case("state", printed(r"trained state [\d.]+ \w+|offload: \w+")),
     "checkpoint.every": Case(2, saved_steps, [4, 6]),
     "checkpoint.minutes": Case(1e-12, saved_steps, [5, 6]),
@@ -128,9 +132,15 @@ CASES = {
     "checkpoint.keep_every": Case(2, saved_steps, [2, 4, 6]),
     "validation.every": Case(4, series("valid/step"), [4, 6]),
     "validation.batches": Case(
-        1, printed(r"validation after.*tokens=(\d+)"), ["64", "149"], given=("validation.every=4",)
+        1,
+        printed(r"validation after.*tokens=(\d+)"),
+        ["64", "149"],
+        given=("validation.every=4",),
+        of_models=True,
     ),
-    "validation.protocol": Case("whole_windows", printed(r"validation after.*=(\d+)"), ["135"]),
+    "validation.protocol": Case(
+        "whole_windows", printed(r"validation after.*=(\d+)"), ["135"], of_models=True
+    ),
     "maskllm.n": Case(1, kept_share, 0.25),
     "maskllm.prior": Case("none", losses),
     "maskllm.prior_strength": Case(1, losses),
@@ -173,6 +183,8 @@ class Bench:
     def __init__(self, folder, recipe):
         tiny_job(folder, "maskllm").train("schedule.steps=0", into="sparse")
         self.job = tiny_job(folder, recipe)
+        # Its second stage and their schedule have tests of their own.
+        self.job.set_for("speculator", {"speculator.stage1_steps": 6, "schedule.decay": "cosine"})
         self.runs = {}
         describe_model(folder / "described", tokenizer="byte-level")
         write_records(folder / "text.jsonl", [{"text": "One text. " * 30, "body": "Other. " * 30}])
@@ -195,7 +207,7 @@ def benches(tmp_path_factory):
 
 def recipes_of(key):
     group = CASES[key].only_for or key.split(".")[0]
-    return [group] if group in RECIPES else RECIPES
+    return [group] if group in RECIPES else MODEL_RECIPES if CASES[key].of_models else RECIPES
 
 
 @pytest.mark.parametrize(
@@ -284,7 +296,7 @@ ELSEWHERE = {
     "generate.temperature generate.top_k generate.top_p generate.cache generate.context",
     "test_speculation.py": "generate.speculate generate.tree",
     "test_speculator.py": "speculator.heads speculator.width speculator.tie speculator.scale_input "
-    "speculator.init speculator.from speculator.allow_other_base speculator.stage1_steps "
+    "speculator.from speculator.allow_other_base speculator.stage1_steps "
     "speculator.prompt_len speculator.generate_len speculator.stage2_batch "
     "speculator.stage2_micro_batch speculator.temperature speculator.top_k speculator.top_p",
     "test_layouts.py": "parallel.tensor parallel.pipeline parallel.context parallel.expert "

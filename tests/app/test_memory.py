@@ -71,7 +71,10 @@ def peaks(run):
 
 def test_the_peak_is_just_under_the_plan_through_saves_restart_and_export(each_job, recipe):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
-    if recipe == "lora":  # as much memory, so that the allowance for libraries stays a small part
+    if recipe in (
+        "lora",
+        "speculator",
+    ):  # as much memory, so that the allowance for libraries stays a small part
         sizes["num_hidden_layers"] = 16
     model = describe_model(each_job.folder / "wide", head_dim=64, **sizes)
     each_job.set({"model.path": model, "model.init": "random", "schedule.steps": 3})

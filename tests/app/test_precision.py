@@ -5,6 +5,7 @@ import pytest
 from harness import (
     EXPOSE_GRADIENT,
     FAILED,
+    MODEL_RECIPES,
     MODELS,
     STOPPED,
     VOCABULARY,
@@ -40,7 +41,7 @@ def curves(tmp_path_factory):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     model = {"model.path": describe_model(folder / "model", **sizes), "model.init": "random"}
     found = {}
-    for recipe in ["lora", "pretrain", "maskllm"]:
+    for recipe in ["lora", "pretrain", "maskllm", "speculator"]:
         (folder / recipe).mkdir()
         job = tiny_job(folder / recipe, recipe)
         write_ids(job.folder / "train.jsonl", learnable_ids(110_000))
@@ -49,6 +50,8 @@ def curves(tmp_path_factory):
         # A soft mask has far to go, and rounding cannot make it jump.
         job.set_for("maskllm", {"maskllm.noise": 1, "maskllm.graded": False})
         job.set_for("lora", {"lora.rank": 16, "lora.targets": ["all-linear", "lm_head"]})
+        # In the second stage, rounding would lead to another text.
+        job.set_for("speculator", {"speculator.stage1_steps": 200, "schedule.lr": 0.005})
         found[recipe] = job, job.train()
         if recipe == "pretrain":
             model = {"model.path": found[recipe][1].export}
@@ -87,11 +90,12 @@ def test_a_restart_is_exact_with_rounded_moments(each_job, precision):
 def test_small_updates_add_up_in_bf16(each_job):
     each_job.set({"schedule.steps": 1000, "schedule.lr": 1e-5, "schedule.decay": "constant"})
     each_job.set({"schedule.global_batch": 1, "validation.every": 0, "run.log_every": 500})
+    each_job.set_for("speculator", {"speculator.stage1_steps": 1000})
     start = each_job.train("run.stop_at=0", into="fp32", status=STOPPED).arrays("value")
 
     def movement(run):
         ends = run.arrays("value")
-        names = [name for name in ends if name.endswith(("gain", "gates", ".down"))]
+        names = [name for name in ends if name.endswith(("gain", "gates", ".down", "ln.0.weight"))]
         return np.array([np.linalg.norm(ends[name] - start[name]) for name in names])
 
     exact = movement(each_job.train(into="fp32"))
@@ -105,7 +109,8 @@ def test_small_updates_add_up_in_bf16(each_job):
 
 def test_many_micro_batches_add_up_in_bf16(each_job):
     row = random_ids(16)
-    write_ids(each_job.folder / "train.jsonl", [*np.tile(row, 512), row[0]])
+    write_ids(each_job.folder / "train.jsonl", [*np.tile(row, 512), *row[:4]])
+    each_job.set_for("speculator", {"speculator.stage1_steps": 1})
     each_job.set({"run.precision": "bf16", "schedule.steps": 1, "schedule.micro_batch": 1})
     one, many = (
         each_job.train(f"schedule.global_batch={rows}", *EXPOSE_GRADIENT, into=f"rows-{rows}")
@@ -138,6 +143,7 @@ def scaled_model(folder, name, factor):
     return model
 
 
+@pytest.mark.parametrize("recipe", MODEL_RECIPES)
 def test_an_update_that_overflows_in_fp16_is_done_again_at_a_lower_scale(each_job):
     model = scaled_model(each_job.folder / "steep", "transformer.ln_f.weight", 300)
     each_job.set({"model.path": model, "model.dropout": 0, "schedule.steps": 2})

@@ -1,10 +1,12 @@
 """A run that is stopped and continued is the run that was never stopped."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 from harness import (
+    MODEL_RECIPES,
     MODELS,
     RECIPES,
     STOPPED,
@@ -20,6 +22,8 @@ from harness import (
 )
 
 from reference import Model
+
+NORM = re.compile(r"norm|^ln\.")
 
 
 def noisy_job(folder, recipe):
@@ -106,7 +110,8 @@ def test_an_export_is_identical_on_any_rank_count(saved_on_four_ranks, ranks):
 
 def test_state_passes_unchanged_through_another_rank_count(each_job):
     # Of the two rows, one has no target; its update saves again what was loaded.
-    write_ids(each_job.folder / "train.jsonl", random_ids(33), np.arange(33) <= 16)
+    write_ids(each_job.folder / "train.jsonl", random_ids(36), np.arange(36) <= 16)
+    each_job.set_for("speculator", {"speculator.stage1_steps": 6})
     each_job.set({"schedule.global_batch": 1})
     losses = each_job.train(into="rehearsal").log()["train/loss"]
     idle = 1 + np.flatnonzero(np.isnan(losses))[1]
@@ -128,15 +133,16 @@ def test_the_first_state_does_not_depend_on_the_ranks(each_job):
 def test_no_two_rows_or_layers_start_with_the_same_numbers(each_job, recipe):
     each_job.set_for("maskllm", {"maskllm.prior": "none"})
     run = each_job.train("model.init=random", "run.stop_at=0", ranks=2, status=STOPPED)
-    drawn = [values for name, values in run.arrays("value").items() if "norm" not in name]
+    drawn = [values for name, values in run.arrays("value").items() if not NORM.search(name)]
     starts = [row.ravel()[:4].tobytes() for values in drawn for row in values if row.any()]
     assert len(set(starts)) == len(starts)
     if recipe == "lora":
         return  # test_lora.py has the distributions of its factors
-    deviation = 0.01 if recipe == "maskllm" else 0.02
+    deviation = {"maskllm": 0.01, "speculator": 20**-0.5}.get(recipe, 0.02)
     assert [values.std() for values in drawn] == pytest.approx([deviation] * len(drawn), rel=0.15)
 
 
+@pytest.mark.parametrize("recipe", MODEL_RECIPES)
 def test_noise_is_new_at_every_update_and_for_every_row(each_job, recipe):
     # Identical rows and frozen state: only dropout, or the masks' noise, can move the loss.
     write_ids(each_job.folder / "train.jsonl", random_ids(17))

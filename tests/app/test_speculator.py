@@ -32,7 +32,9 @@ IDS = random_ids(LENGTH + HEADS + 1, seed=3)
 
 @pytest.fixture
 def job(tmp_path):
-    return tiny_job(tmp_path, "speculator")
+    job = tiny_job(tmp_path, "speculator")
+    job.set({"speculator.stage2_batch": 8})
+    return job
 
 
 def one_row_job(folder, family):
@@ -86,6 +88,17 @@ def test_the_second_stage_has_the_references_losses(tmp_path, family, device):
     assert run.log()["train/tokens"].tolist() == [60, 120]
 
 
+def test_only_marked_tokens_are_targets(tmp_path):
+    job, marks = one_row_job(tmp_path, "llama"), random_ids(len(IDS), 5, 3) > 0
+    write_ids(tmp_path / "train.jsonl", IDS, marks)
+    run = job.train("speculator.stage1_steps=2")
+    states = Model.load(MODELS / "llama").states(IDS[:LENGTH])
+    losses, _ = speculator_of(run, 1).judge(states, IDS[1:])
+    sums = [losses[head] @ marks[head + 2 :][:LENGTH] for head in range(HEADS)]
+    count = marks[1 : LENGTH + 1].sum()
+    np.testing.assert_allclose(series(run, "train", "loss") * count, sums, rtol=1e-5)
+
+
 def test_validation_scores_every_target_and_measures_acceptance(job):
     job.set({"schedule.steps": 40, "schedule.lr": 0.3, "speculator.stage1_steps": 0})
     run = job.train("speculator.temperature=0")
@@ -128,7 +141,9 @@ def test_the_schedule_has_two_stages(job):
 
     def curve(x, length, peak, floor):
         warmed = 1 - (1 - np.minimum(x / (length // 20), 1)) ** 2
-        return np.minimum(peak * warmed, floor + (peak - floor) * np.cos(np.pi * x / length / 2) ** 2)
+        return np.minimum(
+            peak * warmed, floor + (peak - floor) * np.cos(np.pi * x / length / 2) ** 2
+        )
 
     expected = [*curve(np.arange(101), 100, 1e-3, 1e-4), *curve(np.arange(1, 40), 40, 1e-4, 1e-5)]
     np.testing.assert_allclose(log["train/lr"], expected, rtol=1e-9)
@@ -157,15 +172,6 @@ def test_it_starts_as_specified_and_says_its_size(job):
         else:
             assert array.std() == pytest.approx(0.05, rel=0.03)
     assert not np.allclose(values["emb.0.weight"], values["emb.1.weight"])
-
-
-def test_it_can_start_from_the_bases_tables(job):
-    values = job.train("schedule.steps=0", "speculator.init=base").arrays("value")
-    base = read_tensors(MODELS / "llama")
-    for name, table in [("emb", "model.embed_tokens"), ("head", "lm_head")]:
-        rows = base[f"{table}.weight"]
-        lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-15)
-        np.testing.assert_allclose(values[f"{name}.0.weight"], rows / lengths, rtol=1e-5)
 
 
 @pytest.mark.parametrize("heads", [1, 4])
@@ -203,7 +209,9 @@ def test_a_warm_start_takes_sizes_and_weights_in_either_spelling(job):
         return {name: tensors[f"speculator.{name}"] for name in values}
 
     loss = job.call("eval").figures()["loss"]
-    for index, folder in enumerate([first.export, rewrite(first.export, job.folder / "lean", lean)]):
+    for index, folder in enumerate(
+        [first.export, rewrite(first.export, job.folder / "lean", lean)]
+    ):
         keys = [f"speculator.from={folder}", "schedule.steps=0"]
         unsaved = job.call("eval", *keys, into="nowhere")
         assert unsaved.figures()["loss"] == loss
@@ -252,9 +260,7 @@ def test_a_faulty_speculator_is_refused(job):
         ("speculator.generate_len=3", ["generate_len", "at least 4"]),
         ("speculator.stage1_steps=7", ["stage1_steps", "only 6 updates"]),
         (f"model.path={MODELS / 'gpt2'} speculator.generate_len=999", ["positions"]),
-        ("speculator.init=base speculator.width=7", ["speculator.width", "base"]),
         ("data.packing=examples", ["data.packing", "one stream"]),
-        ("run.precision=fp8", ["run.precision", "bf16"]),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(job, keys, naming, command):
@@ -264,6 +270,12 @@ def test_what_cannot_work_is_refused_at_the_start(job, keys, naming, command):
 def test_a_row_needs_the_tokens_that_its_last_heads_predict(job):
     write_ids(job.folder / "train.jsonl", IDS[:-1])
     assert "one row needs 20" in job.train(status=2).stderr
+
+
+def test_a_length_in_epochs_divides_into_the_stages(job):
+    job.set({"schedule.steps": None, "schedule.epochs": 3})
+    assert job.train().log()["train/stage"].tolist() == [1] * 5 + [2] * 2
+    assert "only 7 updates" in job.train("speculator.stage1_steps=8", into="new", status=2).stderr
 
 
 def test_the_defaults_fit_a_short_model(job):

@@ -7,6 +7,11 @@
 
 namespace llmtrain::data {
 
+struct MarkedToken {
+  std::int32_t id = -1;
+  bool carries_loss = false;  ///< as a target
+};
+
 /// Sequences packed end to end, on the host. The first four arrays have one entry per token.
 struct Batch {
   std::vector<std::int32_t> tokens;
@@ -15,7 +20,7 @@ struct Batch {
   std::vector<std::int32_t> positions;
   std::vector<Range> sequences;  ///< attention stays inside each
   /// Of rows that look ahead: the tokens after each one's last target; -1 past the text's end.
-  std::vector<std::int32_t> following;
+  std::vector<MarkedToken> following;
 
   [[nodiscard]] Index size() const { return static_cast<Index>(tokens.size()); }
 

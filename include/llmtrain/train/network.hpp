@@ -29,6 +29,8 @@ struct Objective {
   bool counts_predictions = false;
   /// If the recipe takes the states in place of the head: what it spends on a token.
   std::optional<double> own_head_flops;
+
+  [[nodiscard]] bool trains() const { return needs_gradient || own_head_flops; }
 };
 
 /// How many micro-batches of at most `micro_batch` rows each rank makes of its part of `rows`.
@@ -110,8 +112,8 @@ class Network {
   /// row among `rows`, times seq_len, plus its column.
   using StateVisitor =
       std::function<void(Tensor states, Range rows, std::span<const std::int32_t> places)>;
-  /// Runs rows forward, up to the final norm. Without a label for its progress, it only queues
-  /// work.
+  /// Runs rows forward, up to the final norm. Without a label for its progress it is part of an
+  /// update: it only queues work, and may use FP8.
   void visit_states(const data::Rows& data, Range rows, const std::string& label,
                     const StateVisitor& visit);
 

@@ -6,12 +6,14 @@ namespace llmtrain::recipes::speculator {
 
 using Column = std::vector<std::int32_t>;
 
-Column text_of_row(const data::Rows& data, Index row) {
+Text text_of_row(const data::Rows& data, Index row) {
   data::Batch batch;
   data.append(row, batch);
-  batch.tokens.push_back(batch.targets.back());
-  batch.tokens.insert(batch.tokens.end(), batch.following.begin(), batch.following.end());
-  return batch.tokens;
+  Text text{{batch.tokens.front()}};
+  for (Index i = 0; i < batch.size(); ++i)
+    text.push_back({batch.targets[i], batch.loss_weights[i] != 0});
+  text.insert(text.end(), batch.following.begin(), batch.following.end());
+  return text;
 }
 
 Lessons::Lessons(const train::Context& context, Options options, Losses& losses)
@@ -28,7 +30,7 @@ Lessons::Lessons(const train::Context& context, Options options, Losses& losses)
 void Lessons::read(const data::Rows& data, Range rows, const std::string& label) {
   const Index seq_len = context_.settings.data.seq_len.value();
   context_.network.visit_states(data, rows, label, [&](Tensor states, Range some, auto places) {
-    std::vector<Column> texts;
+    std::vector<Text> texts;
     for (Index row = some.begin; row < some.end; ++row) texts.push_back(text_of_row(data, row));
     losses_.add(states, [&](Index state) {
       return std::span(texts[places[state] / seq_len]).subspan(places[state] % seq_len + 1);
@@ -74,10 +76,10 @@ void Lessons::generate(Index prompts, const PromptReader& read_prompt, kernels::
     rule.first_sequence = some.begin;
     const Range own = generator.share_of_member({0, some.size()});
     const Column by_step = continue_prompts(tokens, own, rule);
-    Column texts;
+    Text texts;
     for (Index sequence = own.begin; sequence < own.end; ++sequence) {
       for (Index step = 0; step < length; ++step)
-        texts.push_back(by_step[step * some.size() + sequence]);
+        texts.push_back({by_step[step * some.size() + sequence], true});
     }
     losses_.add(states_.reshaped(own.size() * positions, context_.base.config().width),
                 [&](Index state) {

@@ -32,7 +32,9 @@ class Lessons {
   Tensor tokens_;
 };
 
+using Text = std::vector<data::MarkedToken>;
+
 /// The inputs of a row and all that follows them for its heads.
-std::vector<std::int32_t> text_of_row(const data::Rows& data, Index row);
+Text text_of_row(const data::Rows& data, Index row);
 
 }  // namespace llmtrain::recipes::speculator

@@ -55,19 +55,17 @@ std::vector<Losses::Fed> Losses::upload(Range chunk, const TextOf& text_of) {
     joined.insert(joined.end(), column.begin(), column.end());
     return integers_.row_range({std::ssize(joined) - std::ssize(column), std::ssize(joined)});
   };
-  const auto tokens_at = [&](Index offset) {
-    Column tokens(chunk.size());
-    for (Index i = 0; i < chunk.size(); ++i) tokens[i] = text_of(chunk.begin + i)[offset];
-    return tokens;
-  };
   std::vector<Fed> fed;
   std::vector<float> weights;
   for (Index head = 0; head < heads_.sizes().heads; ++head) {
-    const Column tokens = tokens_at(head);
-    const Column targets = tokens_at(head + 1);
-    for (const std::int32_t target : targets) {
-      weights.push_back(target >= 0 ? 1 : 0);
-      targets_[head] += target >= 0 ? 1 : 0;
+    Column tokens;
+    Column targets;
+    for (Index state = chunk.begin; state < chunk.end; ++state) {
+      const auto text = text_of(state).subspan(head);
+      tokens.push_back(text[0].id);
+      targets.push_back(text[1].carries_loss ? text[1].id : -1);
+      weights.push_back(text[1].carries_loss ? 1 : 0);
+      targets_[head] += text[1].carries_loss ? 1 : 0;
     }
     const auto [members, starts] = model::group_rows(tokens);
     fed.push_back({append(tokens),

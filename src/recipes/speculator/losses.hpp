@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "llmtrain/train/totals.hpp"
+#include "llmtrain/data/batch.hpp"
 #include "recipes/speculator/heads.hpp"
 
 namespace llmtrain::recipes::speculator {
@@ -21,8 +21,8 @@ class Losses {
   /// Empties the sums. Given a scale, the gradient of that times all losses is summed too.
   void begin(std::optional<double> gradient_scale = {});
 
-  /// Each state's text starts with the token that follows it; a negative token is past the end.
-  using TextOf = std::function<std::span<const std::int32_t>(Index state)>;
+  /// Each state's text starts with the token that follows it.
+  using TextOf = std::function<std::span<const data::MarkedToken>(Index state)>;
   void add(const Tensor& base_states, const TextOf& text_of);
 
   /// What is summed for each head. A hit is *unbroken* if all heads before it hit too.

@@ -28,10 +28,6 @@ void Options::declare(deck::Schema& schema) {
           "share.");
   schema.key("speculator.scale_input", scale_input)
       .help("Normalise the base's state before the first head.");
-  schema.key("speculator.init", init)
-      .one_of({"random", "base"})
-      .help(
-          "'base' starts the embeddings and output matrices from the base's, and needs its width.");
   schema.key("speculator.from", from)
       .help(
           "The folder of an exported speculator to start from, which also gives the keys above. "
@@ -74,19 +70,13 @@ void Options::complete(train::Settings& settings, const model::Config& base,
                        const deck::Schema& schema) {
   if (width.value_or(0) == 0) width = base.width;
   if (heads == 1) tie = false;
-  if (init == "base" && from)
-    schema.refuse("speculator.init", "speculator.from is given too; keep one of them");
-  if (init == "base" && width != base.width)
-    schema.refuse("speculator.width",
-                  fmt::format("speculator.init = 'base' needs the base's {}", base.width));
   if (settings.data.packs_examples())
     schema.refuse("data.packing", "a speculator reads its documents as one stream; remove the key");
   if (settings.data.mock_lengths != "full")
     schema.refuse("data.mock_lengths", "a speculator's rows are full; remove the key");
   if (settings.data.documents.mask_end_loss)
-    schema.refuse("data.mask_end_loss", "a speculator learns every token; remove the key");
-  if (settings.run.precision == "fp8")
-    schema.refuse("run.precision", "a speculator and its frozen base have no FP8 form; use 'bf16'");
+    schema.refuse("data.mask_end_loss",
+                  "a speculator's heads look across the ends of documents; remove the key");
   settings.data.documents.lookahead = heads;
 
   train::ScheduleOptions& schedule = settings.schedule;

@@ -14,7 +14,6 @@ struct Options {
   std::optional<Index> width;
   bool tie = true;
   bool scale_input = true;
-  std::string init = "random";
   std::optional<std::string> from;
   bool allow_other_base = false;
   std::optional<Index> stage1_steps, prompt_len, generate_len, stage2_batch;

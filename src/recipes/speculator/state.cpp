@@ -1,7 +1,6 @@
 #include "recipes/speculator/state.hpp"
 
 #include <cmath>
-#include <numeric>
 
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/train/master_weights.hpp"
@@ -33,22 +32,6 @@ void State::load(const Master& master,
   });
 }
 
-// Each row gets the length that a random one has.
-void State::copy_from_base(const Master& master) const {
-  const model::Parameters& base = context_.base.parameters();
-  const Index width = master.array.columns;
-  load(master, [&](Range rows, std::span<float> values) {
-    context_.base.read(master.array.part == output ? base.head : base.token_embedding, rows,
-                       values);
-    Range{0, std::ssize(values)}.for_each_piece(width, [&](Range one) {
-      const auto row = values.subspan(one.begin, width);
-      const double length =
-          std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 1e-30));
-      for (float& value : row) value = static_cast<float>(value / length);
-    });
-  });
-}
-
 void State::initialise(const Options& options) const {
   std::optional<StoredSpeculator> stored;
   if (options.from) context_.ranks.agree([&] { stored.emplace(*options.from); });
@@ -58,8 +41,6 @@ void State::initialise(const Options& options) const {
       load(master, std::bind_front(&StoredSpeculator::read, &*stored, array));
     } else if (array.is_vector()) {
       context_.device.run(kernels::Fill{master.values, array.part == gain ? 1.0F : 0.0F});
-    } else if (options.init == "base" && array.part != projection) {
-      copy_from_base(master);
     } else {
       const RandomStream random{static_cast<std::uint64_t>(context_.settings.run.seed),
                                 Purpose::initial_speculator,

@@ -27,7 +27,6 @@ class State {
   };
 
   void load(const Master& master, const std::function<void(Range, std::span<float>)>& read) const;
-  void copy_from_base(const Master& master) const;
 
   train::Context context_;
   const Heads& heads_;

@@ -10,8 +10,6 @@
 namespace llmtrain::recipes::speculator {
 namespace {
 
-using Column = std::vector<std::int32_t>;
-
 std::string series_name(Index head, const char* what) {
   return fmt::format("head_{}_{}", head + 1, what);
 }
@@ -58,15 +56,18 @@ class Training final : public train::Recipe {
 
   void initialise(const data::TrainingRows& data) override {
     load_ready_start();
-    if (!context_.settings.data.mock) print_sample(context_, text_of_row(data, 0));
+    if (context_.settings.data.mock) return;
+    data::Batch first_row;
+    data.append(0, first_row);
+    print_sample(context_, first_row.tokens);
   }
   void load_ready_start() override { state_.initialise(options_); }
 
   train::Series update(const train::Update& update) override {
     const bool reads = update.step <= context_.settings.schedule.first_stage(update.updates);
-    const auto positions = static_cast<double>(
-        reads ? update.rows.size() * context_.settings.data.seq_len.value()
-              : options_.stage2_batch.value() * (options_.generate_len.value() - options_.heads));
+    const auto generated = static_cast<double>(options_.stage2_batch.value() *
+                                               (options_.generate_len.value() - options_.heads));
+    const double positions = reads ? update.targets : generated;
     state_.publish();
     losses_->begin(update.loss_scale / positions);
     reads ? lessons_->read(update.data, update.rows) : generate_for(update);
@@ -118,12 +119,13 @@ class Training final : public train::Recipe {
     const Index prompts = options_.stage2_batch.value();
     const Index per_row = prompts / update.rows.size();
     Index row = -1;
-    Column text;
+    Text text;
     const auto read_prompt = [&](Index prompt, std::span<std::int32_t> tokens) {
       if (std::exchange(row, prompt / per_row) != prompt / per_row)
         text = text_of_row(update.data, update.rows.begin + row);
-      std::copy_n(text.begin() + prompt % per_row * std::ssize(tokens), tokens.size(),
-                  tokens.begin());
+      std::ranges::transform(
+          std::span(text).subspan(prompt % per_row * tokens.size(), tokens.size()), tokens.begin(),
+          &data::MarkedToken::id);
     };
     lessons_->generate(prompts, read_prompt,
                        {options_.temperature,
