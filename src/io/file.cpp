@@ -109,6 +109,18 @@ void File::sync() const {
   if (fsync(descriptor_) != 0) fail_to("write", path_);
 }
 
+void File::start_flush(Range bytes) const {
+  sync_file_range(descriptor_, bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
+}
+
+void File::evict(Range bytes) const {
+  // A failed write is reported only once, so fsync would not tell of it again.
+  if (sync_file_range(descriptor_, bytes.begin, bytes.size(), SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
+      errno != ENOSYS)
+    fail_to("write", path_);
+  posix_fadvise(descriptor_, bytes.begin, bytes.size(), POSIX_FADV_DONTNEED);
+}
+
 void sync_folder(const fs::path& folder) {
   const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) fail_to("open", folder);

@@ -5,7 +5,6 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"
-#include "llmtrain/io/file.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -113,7 +112,7 @@ void CheckpointWriter::write_rows(Index array, device::SideReader& reader) {
       bytes = std::as_bytes(std::span(wide));
     }
     checksums_[array] += hash_rows(source, rows, bytes);
-    file_.raw_file().write(offsets_[array] + rows.begin * row_bytes(source), bytes);
+    bulk_.write(offsets_[array] + rows.begin * row_bytes(source), bytes);
   });
 }
 

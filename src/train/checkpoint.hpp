@@ -9,6 +9,7 @@
 
 #include "llmtrain/device/side_reader.hpp"
 #include "llmtrain/io/hdf5.hpp"
+#include "llmtrain/io/write_behind.hpp"
 #include "llmtrain/train/optimizer.hpp"
 #include "train/log.hpp"
 
@@ -51,6 +52,7 @@ class CheckpointWriter {
  private:
   parallel::Communicator ranks_;
   io::Hdf5Writer file_;
+  io::WriteBehind bulk_{file_.raw_file()};
   std::vector<StateArray> state_;
   std::vector<Index> offsets_;
   std::vector<std::string> sealed_;  ///< the arrays that have a checksum, those of the state first

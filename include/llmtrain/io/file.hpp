@@ -37,6 +37,11 @@ class File {
   void reserve(Range bytes) const;
   void sync() const;
 
+  /// Sends written bytes on their way to the disk, without waiting.
+  void start_flush(Range bytes) const;
+  /// Waits for that, and frees their memory. Only sync() makes them durable.
+  void evict(Range bytes) const;
+
  private:
   std::filesystem::path path_;
   int descriptor_ = -1;
