@@ -11,10 +11,12 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from project import ROOT
 
 SAVES = 5
+SECONDS_TO_SETTLE = 3  # after a large file is removed
 DECK = """
 &run        recipe = 'pretrain', dir = 'run' /
 &model      path = '{shape}', init = 'random' /
@@ -22,27 +24,14 @@ DECK = """
 &schedule   steps = 1000, global_batch = 2 /
 &validation every = 0 /
 """
-SAVED = re.compile(r"^saved (\S+) \(.* in ([\d.]+)s; training paused for ([\d.]+)s\)", re.MULTILINE)
+SAVED = re.compile(r"^saved (\S+) \(.* in ([\d.]+)s; training paused for ([\d.]+)s\)")
 
 
-def time_saves(folder: Path, binary: Path, overrides: list[str]) -> tuple[int, float, float]:
-    """Returns a checkpoint's bytes, and the seconds of writing it and of the pause."""
-    (folder / "job.in").write_text(DECK.format(shape=ROOT / "inputs/shapes/gpt2-124m.json"))
-    saves: list[tuple[str, ...]] = []
-    command = [str(binary), "job.in", *overrides]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as job:
-        assert job.stdout
-        # Each is asked for when the last is done, so that none waits for another.
-        for line in job.stdout:
-            if saved := SAVED.match(line):
-                saves.append(saved.groups())
-            if saved or line.startswith("step 1 "):
-                time.sleep(2)  # for the job to remove the last request, and an old checkpoint
-                (folder / "run" / ("do_ckpt" if len(saves) < SAVES else "stop")).touch()
-    if len(saves) <= SAVES:
-        raise SystemExit(f"llmtrain ended early, with status {job.returncode}")
-    writing, pause = (statistics.median(float(save[i]) for save in saves[:SAVES]) for i in (1, 2))
-    return (folder / saves[-1][0]).stat().st_size, writing, pause
+class Seconds(NamedTuple):
+    writing: float
+    pause: float
+    copy: float
+    dd: float
 
 
 def time_copy(size: int) -> float:
@@ -61,6 +50,28 @@ def time_dd(size: int, file: Path) -> float:
     return seconds
 
 
+def time_saves(folder: Path, command: list[str]) -> tuple[int, list[Seconds]]:
+    """Returns a checkpoint's bytes too. Saves and their peers take turns, beside training."""
+    (folder / "job.in").write_text(DECK.format(shape=ROOT / "inputs/shapes/gpt2-124m.json"))
+    size = 0
+    rounds: list[Seconds] = []
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout
+        for line in job.stdout:
+            saved = SAVED.match(line)
+            if saved and len(rounds) < SAVES:
+                size = (folder / saved[1]).stat().st_size
+                time.sleep(SECONDS_TO_SETTLE)
+                peers = time_copy(size), time_dd(size, folder / "zeros")
+                rounds.append(Seconds(float(saved[2]), float(saved[3]), *peers))
+                time.sleep(SECONDS_TO_SETTLE)
+            if saved or line.startswith("step 1 "):
+                (folder / "run" / ("do_ckpt" if len(rounds) < SAVES else "stop")).touch()
+    if len(rounds) < SAVES:
+        raise SystemExit(f"llmtrain ended early, with status {job.returncode}")
+    return size, rounds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the file system to time")
@@ -69,9 +80,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         folder = Path(scratch).resolve()
-        size, writing, pause = time_saves(folder, arguments.binary.resolve(), arguments.overrides)
-        dd = statistics.median(time_dd(size, folder / "zeros") for _ in range(SAVES))
-    copy = statistics.median(time_copy(size) for _ in range(SAVES))
+        command = [str(arguments.binary.resolve()), "job.in", *arguments.overrides]
+        size, rounds = time_saves(folder, command)
+    writing, pause, copy, dd = map(statistics.median, zip(*rounds, strict=True))
     print(f"checkpoint of {size / 2**30:.2f} GiB")
     print(f"pause    {pause:.3f} s; memory copy {copy:.3f} s; ratio {pause / copy:.2f}")
     print(f"writing  {writing:.3f} s; dd {dd:.3f} s; {100 * dd / writing:.0f}% of its rate")
