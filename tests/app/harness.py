@@ -396,7 +396,10 @@ class Process:
             time.sleep(pause)
 
     def wait_for_output(self, text):
-        self.wait_until(lambda: text in self._read(self._stdout))
+        self.wait_until(lambda: text in self.output())
+
+    def output(self):
+        return self._read(self._stdout)
 
     def errors(self):
         return self._read(self._stderr)

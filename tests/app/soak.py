@@ -11,14 +11,17 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import signal
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from harness import FINISHED, RECIPES, assert_same_run, tiny_job
 
 UPDATES = 40
+KILLS_PER_RUN = 5
 # Ranks, and what is written in the background.
 SETUPS = [(1, "snapshot"), (2, "live"), (1, "live"), (2, "snapshot")]
 
@@ -31,6 +34,15 @@ def kill_a_rank(process, ranks, chance):
             os.kill(chance.choice(victims), signal.SIGKILL)
             return True
     return False
+
+
+def wait_for_update(process, update):
+    def has_passed():
+        text = process.output()
+        done = re.findall(r"^(?:step|restarting after update) (\d+) ", text, re.MULTILINE)
+        return "is finished" in text or (done and int(done[-1]) >= update)
+
+    process.wait_until(has_passed, pause=2e-4)
 
 
 def phase_of(run):
@@ -51,22 +63,31 @@ class Soak:
         self.job.set({"schedule.steps": UPDATES, "validation.every": 7})
         self.job.set({"checkpoint.every": 3, "checkpoint.keep": 1, "checkpoint.source": source})
         with self.job.start(into="whole", ranks=ranks) as process:
-            begun = time.monotonic()
-            process.wait_for_output("memory per rank")
-            planned = time.monotonic()
-            process.wait_for_output("exported to")
-            self.seconds_to_plan, self.seconds_of_work = planned - begun, time.monotonic() - planned
+            times = [time.monotonic()]
+            for line in ("memory per rank", "step 1 ", f"step {UPDATES} ", "exported to"):
+                process.wait_for_output(line)
+                times.append(time.monotonic())
             self.whole = process.finish()
+        self.planning, self.starting, self.training, self.closing = np.diff(times)
 
-    def launch(self, name, chance, may_kill):
+    def wait_for_moment(self, process, moment, chance):
+        """Moments count updates. Those before the first and after the last stand for a phase."""
+        if moment < -7:
+            seconds = self.planning
+        elif moment < 1:
+            process.wait_for_output("memory per rank")
+            seconds = self.starting
+        else:
+            wait_for_update(process, min(moment, UPDATES))
+            seconds = 3 * self.training / UPDATES if moment < UPDATES else self.closing
+        time.sleep(chance.uniform(0, seconds))
+
+    def launch(self, name, chance, moment):
         """Returns the phase in which it was killed; None if it finished."""
         with self.job.start(f"data.cache={name}-cache", into=name, ranks=self.ranks) as process:
-            if may_kill and chance.random() < 0.1:
-                time.sleep(chance.uniform(0, self.seconds_to_plan))
-            elif may_kill:  # nothing is written before this line
-                process.wait_for_output("memory per rank")
-                time.sleep(chance.uniform(0, 0.6 * self.seconds_of_work))
-            was_killed = may_kill and kill_a_rank(process, self.ranks, chance)
+            if moment is not None:
+                self.wait_for_moment(process, moment, chance)
+            was_killed = moment is not None and kill_a_rank(process, self.ranks, chance)
             run = process.finish(None if was_killed else FINISHED)
         assert "trying an earlier checkpoint" not in run.stdout, run.stdout
         if run.status != FINISHED:
@@ -77,8 +98,12 @@ class Soak:
         return None
 
     def run(self, name, chance, most_kills):
+        count = min(most_kills, KILLS_PER_RUN)
+        moments = sorted(chance.randint(-10, UPDATES + 10) for _ in range(count))
         phases = []
-        while phase := self.launch(name, chance, len(phases) < most_kills):
+        for moment in [*moments, None]:
+            if not (phase := self.launch(name, chance, moment)):
+                break
             phases.append(phase)
         return phases
 
