@@ -4,9 +4,10 @@
     scripts/bench.py                                   every case
     scripts/bench.py maskllm --shapes distilgpt2 --draws 1 --layouts threads
 
-Training takes 4 rows of 512 random tokens per update, in fp32. PyTorch runs eager and compiled,
-each at two micro-batch sizes; ratios are to the fastest of the four. Build first, keep
-the machine otherwise idle, and use taskset to choose the cores.
+Training takes 4 rows of 512 random tokens per update, in fp32; multitask has its own shape and
+rows of 1024. PyTorch runs eager and compiled, each at two micro-batch sizes; ratios are to the
+fastest of the four. Build first, keep the machine otherwise idle, and use taskset to choose the
+cores.
 """
 
 import argparse
@@ -29,7 +30,8 @@ from gpu_cases import PUBLISHED_WORK
 from project import ROOT, require
 
 ROWS, SEQ_LEN = 4, 512
-CASES = ["maskllm", "pretrain", "lora", "lora-mixed", "scaling", "priors", "tokenize"]
+CASES = ["maskllm", "pretrain", "lora", "lora-mixed", "multitask", "scaling", "priors", "tokenize"]
+MULTITASK_SHAPE, MULTITASK_SEQ_LEN = "cpm-ant-plus-small", 1024
 # Enough micro-batches to fill a pipeline.
 SCALING_ROWS = 16
 SCALING_LAYOUTS = ["tensor=1", "tensor={ranks}", "pipeline={ranks}", "context={ranks}"]
@@ -75,6 +77,10 @@ def recipe_of(case: str) -> str:
     return case.partition("-")[0]
 
 
+def seq_len_of(recipe: str) -> int:
+    return MULTITASK_SEQ_LEN if recipe == "multitask" else SEQ_LEN
+
+
 def write_deck(folder: Path, recipe: str, shape: str) -> Path:
     """What all cases share; each adds its data as overrides."""
     deck = folder / "bench.in"
@@ -82,7 +88,7 @@ def write_deck(folder: Path, recipe: str, shape: str) -> Path:
     deck.write_text(
         f"&run recipe = '{recipe}', device = 'cpu', precision = 'fp32' /\n"
         f"&model path = '{model}', init = 'random' /\n"
-        f"&data seq_len = {SEQ_LEN} /\n"
+        f"&data seq_len = {seq_len_of(recipe)} /\n"
         f"&schedule steps = 5, global_batch = {ROWS} /\n"
     )
     return deck
@@ -109,7 +115,7 @@ def time_pytorch(case: str, shape: str, mode: str) -> list[Timing]:
         f"{SHAPES}/{shape}.json",
     ]
     peer += ["--full-rows"] if case == "lora" else []
-    peer += [f"--seq={SEQ_LEN}", *(["--compile"] if mode == "compiled" else [])]
+    peer += [f"--seq={seq_len_of(case)}", *(["--compile"] if mode == "compiled" else [])]
     timings = []
     # Sixteen examples of mixed length have a few more tokens than four full rows.
     for micro, passes in [(ROWS, 4)] if case == "lora-mixed" else [(1, ROWS), (ROWS, 1)]:
@@ -286,11 +292,17 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def cases_of(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    for case in args.cases:
+        for shape in [MULTITASK_SHAPE] if case == "multitask" else args.shapes:
+            yield case, shape
+
+
 def main() -> None:
     args = parse_arguments()
     require("interop", "huggingface_hub", "tokenizers", "torch", "transformers")
     print(f"{CORES} cores of {processor()}\n", flush=True)
-    for case, shape in itertools.product(args.cases, args.shapes):
+    for case, shape in cases_of(args):
         if case == "tokenize":
             print(tokenizing_case(args, shape), flush=True)
         elif case == "priors":

@@ -27,6 +27,11 @@ SMALL = [
     Small("lora", "llama-3.2-1b", keys=("lora.dropout=0.1", "lora.tokens=3,5")),
     # Rounding would soon lead to another text, except in fp32.
     Small("speculator", "llama-3.2-1b", ("fp32",), ("speculator.generate_len=16",)),
+    Small(
+        "multitask",
+        "cpm-ant-plus-small",
+        keys=("schedule.decay=constant", "schedule.warmup_steps=0"),
+    ),
 ]
 
 # Tried on two ranks, beside plain data parallelism.

@@ -184,12 +184,40 @@ def speculator(args: argparse.Namespace, stage: int) -> Recipe:
     return drafter, from_text if stage == 1 else from_generation
 
 
+def multitask(args: argparse.Namespace) -> Recipe:
+    """CPM-Ant+ on rows of four examples, with one extra loss pass for each of seven tasks."""
+    body = load_model(args).cpmant
+    vocab = body.input_embedding.num_embeddings
+    index = torch.arange(args.seq, device=args.device).expand(args.micro, -1)
+    span, context = index // (args.seq // 4), index % (args.seq // 4) < args.seq // 8
+    visible = context[:, None] | (~context[..., None] & (index[:, None] <= index[..., None]))
+    mask, segment = visible & (span[:, None] == span[..., None]), context.long()
+
+    def logits_of(x: Tensor) -> Tensor:
+        hidden = body.input_embedding(x) + body.segment_embedding(segment)
+        hidden = body.encoder(hidden, mask, body.position_bias(index, index, segment, segment))[0]
+        return F.linear(hidden, body.input_embedding.weight).flatten(0, 1)
+
+    forward = compiled(args, logits_of)
+
+    def micro_batch() -> tuple[Tensor, int]:
+        x = random_tokens(args, vocab, args.micro, args.seq)
+        logits, targets = forward(x), x.masked_fill(context, -100)
+        with torch.no_grad():
+            for task in range(7):
+                F.cross_entropy(logits, targets.masked_fill(span != task, -100).flatten())
+        return F.cross_entropy(logits, targets.flatten()), x.numel()
+
+    return body, micro_batch
+
+
 RECIPES: dict[str, Callable[[argparse.Namespace], Recipe]] = {
     "pretrain": pretrain,
     "maskllm": maskllm,
     "lora": lora,
     "speculator1": lambda args: speculator(args, 1),
     "speculator2": lambda args: speculator(args, 2),
+    "multitask": multitask,
 }
 
 

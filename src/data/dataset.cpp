@@ -32,6 +32,16 @@ OpenDataset::OpenDataset(const std::filesystem::path& path, const io::Hdf5Reader
   }
   if (file.has(dataset_file::loss_mask)) loss_mask_ = file.array(dataset_file::loss_mask);
   if (file.has(dataset_file::continues)) continues_ = file.array(dataset_file::continues);
+  if (!file.has(dataset_file::field_tags)) return;
+  field_tags_ = file.array(dataset_file::field_tags);
+  description_.dropped_characters = file.integer_attribute(dataset_file::dropped_characters);
+}
+
+std::vector<Index> OpenDataset::field_tags() const {
+  if (!field_tags_) return {};
+  std::vector<Index> tags(description_.documents);
+  field_tags_->read({0, std::ssize(tags)}, std::as_writable_bytes(std::span(tags)));
+  return tags;
 }
 
 void OpenDataset::read(Index first, std::span<std::int32_t> tokens,

@@ -37,6 +37,7 @@ struct Dataset {
   std::string fingerprint;  ///< of its source, tokenizer and options
   std::string tokenizer;    ///< that one's fingerprint; empty for ready-made ids
   Index megatron_type = 0;  ///< the index's code for the ids of a .bin; 0 for an HDF5 dataset
+  Index dropped_characters = 0;
 };
 
 /// The open file of a dataset.
@@ -69,11 +70,14 @@ class OpenDataset final : public TokenFile {
   /// The same, without the starts of the documents that continue a conversation.
   [[nodiscard]] std::vector<Index> conversation_offsets() const;
 
+  /// The FieldTag of each document; empty unless the dataset was made for tasks.
+  [[nodiscard]] std::vector<Index> field_tags() const;
+
  private:
   OpenDataset(const std::filesystem::path& path, const io::Hdf5Reader& file);
 
   io::Hdf5Array tokens_, offsets_;
-  std::optional<io::Hdf5Array> loss_mask_, continues_;
+  std::optional<io::Hdf5Array> loss_mask_, continues_, field_tags_;
   Dataset description_;
 };
 

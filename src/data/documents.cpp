@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <optional>
 
+#include <fmt/format.h>
 #include <simdjson.h>
 
 #include "data/piece_reader.hpp"
+#include "data/tasks/field_tag.hpp"
 
 namespace llmtrain::data {
 namespace {
@@ -129,6 +131,28 @@ class Record {
     }
   }
 
+  /// The record's "task", or nothing.
+  [[nodiscard]] std::string_view kind() const { return has("task") ? text("task") : ""; }
+
+  /// Calls visit(name, texts, is_list) for each other field that is a string or a list of them.
+  template <class Visit>
+  void for_each_text(const Visit& visit) const {
+    std::vector<std::string_view> texts;
+    for (const auto [name, value] : fields_) {
+      texts.clear();
+      const auto add = [&](dom::element item) {
+        return item.get(texts.emplace_back()) == simdjson::SUCCESS;
+      };
+      dom::array list;
+      const bool is_list = value.get(list) == simdjson::SUCCESS;
+      bool is_text = is_list || add(value);
+      if (is_list) {
+        for (const dom::element item : list) is_text = is_text && add(item);
+      }
+      if (is_text && name != "task") visit(name, texts, is_list);
+    }
+  }
+
   [[nodiscard]] std::string field_names() const {
     constexpr std::size_t most_letters = 200;
     std::string names;
@@ -171,12 +195,21 @@ class PieceEncoder::State {
  public:
   explicit State(Encoding encoding) : encoding_(std::move(encoding)) {
     if (encoding_.text) encoder_ = std::make_unique<Encoder>(encoding_.text->tokenizer);
+    if (!encoding_.fields.keeps_all) return;
+    if (const auto id = encoding_.text->tokenizer.id_of("<sep>")) separator_ = {*id};
+    if (separator_.empty()) encoder_->encode("\n", separator_, /*continues=*/true);
+    encoder_->take_dropped();
   }
 
   Documents encode(const Piece& piece) {
     out_ = {};
     if (piece.layout == Layout::text) {
       add_plain_text(piece);
+    } else if (encoding_.fields.keeps_all) {
+      piece.for_each_record([&](std::string_view text) {
+        add_fields(piece, text);
+        return true;
+      });
     } else {
       piece.for_each_record([&](std::string_view text) {
         const Record record(parser_, piece, text);
@@ -184,13 +217,15 @@ class PieceEncoder::State {
         return true;
       });
     }
+    if (encoder_) out_.dropped_characters = encoder_->take_dropped();
     return std::move(out_);
   }
 
  private:
   /// Returns the largest id of the text itself.
   Token add_text(std::string_view text, bool starts, bool ends) {
-    if (starts) {
+    const bool frames = !encoding_.fields.keeps_all;
+    if (starts && frames) {
       const auto start = encoding_.text->tokenizer.start_tokens();
       out_.ids.insert(out_.ids.end(), start.begin(), start.end());
       out_.added_ids += std::ssize(start);
@@ -199,7 +234,8 @@ class PieceEncoder::State {
     encoder_->encode(text, out_.ids, /*continues=*/!starts);
     Token largest = 0;
     for (const Token id : std::span(out_.ids).subspan(first)) largest = std::max(largest, id);
-    if (ends) {
+    if (ends && !frames) end_field({FieldTag::name_of("", "text")});
+    if (ends && frames) {
       out_.ids.push_back(encoding_.text->end_token);
       ++out_.added_ids;
       end_document(false);
@@ -222,6 +258,40 @@ class PieceEncoder::State {
       return add_text(line, false, false) == largest;
     };
     piece.refuse_at(first_bad_line(piece.content, has_it), outside_vocabulary(largest));
+  }
+
+  /// A bad record leaves only a mark, and is counted when tasks are looked for.
+  void add_fields(const Piece& piece, std::string_view text) {
+    std::optional<Record> record;
+    std::string_view kind;
+    try {
+      kind = record.emplace(parser_, piece, text).kind();
+    } catch (const BadContent&) {
+      return end_field({});
+    }
+    bool is_first = true;
+    record->for_each_text([&](std::string_view name, const auto& items, bool is_list) {
+      const std::size_t first = out_.ids.size();
+      for (std::size_t i = 0; i < items.size(); ++i) {
+        if (i > 0) out_.ids.insert(out_.ids.end(), separator_.begin(), separator_.end());
+        encoder_->encode(items[i], out_.ids);
+      }
+      check_ids(*record, std::span(out_.ids).subspan(first));
+      end_field({FieldTag::name_of(kind, name), is_list ? 1 + std::ssize(items) : 0,
+                 std::exchange(is_first, false)});
+    });
+    if (is_first) end_field({});
+  }
+
+  void end_field(FieldTag tag) {
+    end_document(false);
+    out_.field_tags.push_back(tag.code());
+  }
+
+  void check_ids(const Record& record, std::span<const Token> ids) const {
+    for (const Token id : ids) {
+      if (id >= encoding_.vocabulary.size) record.refuse("{}", outside_vocabulary(id));
+    }
   }
 
   void add_text_record(const Record& record) {
@@ -248,9 +318,7 @@ class PieceEncoder::State {
 
   /// Frames a record's ids with the start and end tokens that they lack.
   void add_own_ids(const Record& record, bool is_masked, bool trains_end) {
-    for (const Token id : own_ids_) {
-      if (id >= encoding_.vocabulary.size) record.refuse("{}", outside_vocabulary(id));
-    }
+    check_ids(record, own_ids_);
     const bool frames = record.flag("add_special_tokens", true);
     auto start = encoding_.text->tokenizer.start_tokens();
     const bool has_start = std::ranges::mismatch(start, own_ids_).in1 == start.end();
@@ -340,6 +408,7 @@ class PieceEncoder::State {
   std::vector<std::int64_t> ids_, labels_;
   std::vector<Token> own_ids_;  ///< of one record's text
   std::vector<std::uint8_t> own_loss_;
+  std::vector<Token> separator_;  ///< between the items of a list
   Documents out_;
 };
 
@@ -351,7 +420,8 @@ Documents PieceEncoder::encode(const Piece& piece) { return state_->encode(piece
 
 bool holds_text(const Source& source, const RecordFields& fields,
                 const Vocabulary& vocabulary) try {
-  if (std::ranges::find(source.files, Format::text, &SourceFile::format) != source.files.end())
+  if (fields.keeps_all ||
+      std::ranges::find(source.files, Format::text, &SourceFile::format) != source.files.end())
     return true;
   PieceReader reader(source.files, {0, count_positions(source.files)}, nullptr);
   dom::parser parser;
@@ -368,6 +438,27 @@ bool holds_text(const Source& source, const RecordFields& fields,
   refuse_empty(source);
 } catch (const BadContent& fault) {
   fault.refuse_with_line();
+}
+
+std::string describe_record(const Source& source, Index number, std::string_view fault) try {
+  constexpr Index most_skipped = 1'000'000;
+  const auto is_json = [](const SourceFile& file) { return file.format == Format::json; };
+  if (number <= most_skipped && std::ranges::all_of(source.files, is_json)) {
+    PieceReader reader(source.files, {0, count_positions(source.files)}, nullptr);
+    dom::parser parser;
+    Index skipped = 0;
+    while (const auto piece = reader.next()) {
+      piece->for_each_record([&](std::string_view text) {
+        if (skipped++ < number) return true;
+        const Record record(parser, *piece, text);
+        record.refuse("the record {} (its task: {:?}; its fields: {})", fault,
+                      record.kind().substr(0, 64), record.field_names());
+      });
+    }
+  }
+  return fmt::format("{}: record {} {}", source.name, number + 1, fault);
+} catch (const BadContent& found) {
+  return found.with_line();
 }
 
 void refuse_empty(const Source& source) {

@@ -31,6 +31,10 @@ struct Documents {
 /// without documents.
 bool holds_text(const Source& source, const RecordFields& fields, const Vocabulary& vocabulary);
 
+/// "FILE:LINE: fault" for a record, counted from 0: its own fault if it is not JSON, and otherwise
+/// the one given. One that would take long to find is named by its number.
+std::string describe_record(const Source& source, Index number, std::string_view fault);
+
 [[noreturn]] void refuse_empty(const Source& source);
 
 /// Each thread needs its own.

@@ -122,10 +122,12 @@ void Fates::check(std::string_view key, const DataOptions& options,
   if (options.overlong != "drop_few" || lost * records_per_tolerated_loss <= records) return;
   refuse(
       "{}: {} of the {} records of {} would be dropped, which is over 5%: {} are longer than "
-      "data.seq_len = {} and {} have no target; raise data.seq_len, mend the data, or set "
-      "data.overlong to 'drop' or 'cut'",
+      "data.seq_len = {} and {} {}; raise data.seq_len, mend the data, or set "
+      "data.overlong to 'drop'{}",
       schema.place(key), format_count(lost), format_count(records), key, format_count(overlong),
-      options.seq_len.value(), format_count(without_target));
+      options.seq_len.value(), format_count(without_target),
+      options.fields.keeps_all ? "are bad" : "have no target",
+      options.fields.keeps_all ? "" : " or 'cut'");
 }
 
 Fates pack_examples(const std::vector<Extent>& extents, const DataOptions& options,

@@ -82,4 +82,23 @@ Packing::Packing(std::span<const Range> examples, Index seq_len, bool mixes) {
   }
 }
 
+std::vector<Index> first_fit(std::span<const Index> lengths, Index seq_len, Index open_rows) {
+  std::vector<Index> rows;
+  rows.reserve(lengths.size());
+  std::vector<Index> used;
+  Index closed = 0;
+  for (const Index length : lengths) {
+    Index row = std::ranges::find_if(used, [&](Index held) { return held + length < seq_len; }) -
+                used.begin();
+    if (row == open_rows) {
+      closed += std::exchange(row, 0);
+      used.clear();
+    }
+    if (row == std::ssize(used)) used.push_back(0);
+    used[row] += length;
+    rows.push_back(closed + row);
+  }
+  return rows;
+}
+
 }  // namespace llmtrain::data

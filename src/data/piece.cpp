@@ -60,7 +60,7 @@ void Piece::for_each_record(const Visit& visit) const {
   visit_lines(content, visit);
 }
 
-void BadContent::refuse_with_line() const {
+std::string BadContent::with_line() const {
   constexpr Index block_bytes = Index{1} << 18;
   const auto stream = io::open_stream(file_->path, file_->compression);
   std::vector<char> buffer(block_bytes);
@@ -69,7 +69,7 @@ void BadContent::refuse_with_line() const {
     const std::size_t count = stream->read(std::span(buffer).first(block.size()));
     line += std::ranges::count(std::span(buffer).first(count), '\n');
   });
-  refuse("{}:{}: {}", file_->path.string(), line, what());
+  return fmt::format("{}:{}: {}", file_->path.string(), line, what());
 }
 
 }  // namespace llmtrain::data

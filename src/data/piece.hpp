@@ -39,7 +39,8 @@ class BadContent : public std::runtime_error {
   BadContent(const SourceFile& file, Index offset, const std::string& message)
       : std::runtime_error(message), file_(&file), offset_(offset) {}
 
-  [[noreturn]] void refuse_with_line() const;
+  [[nodiscard]] std::string with_line() const;
+  [[noreturn]] void refuse_with_line() const { refuse("{}", with_line()); }
 
  private:
   const SourceFile* file_;

@@ -8,10 +8,9 @@
 #include "llmtrain/data/packing.hpp"
 
 namespace llmtrain::data {
-namespace {
 
-/// Where a permutation of [0, count) sends `index`. A Feistel network permutes the next power of
-/// four; following its cycle until it is back below `count` takes at most four tries on average.
+// A Feistel network permutes the next power of four; following its cycle until it is back below
+// `count` takes at most four tries on average.
 Index permuted(Index index, Index count, std::uint64_t seed, Index part, std::uint64_t pass) {
   constexpr std::uint32_t rounds = 8;
   const auto half_bits =
@@ -36,6 +35,8 @@ Index permuted(Index index, Index count, std::uint64_t seed, Index part, std::ui
   } while (std::cmp_greater_equal(value, count));
   return static_cast<Index>(value);
 }
+
+namespace {
 
 Blend blend_of(const std::vector<BlendPart>& parts) {
   std::vector<double> weights(parts.size());
@@ -107,33 +108,34 @@ void BlendedRows::append_inputs(Index first, Index inputs, Batch& batch) const {
   }
 }
 
-TrainingRows::TrainingRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
-                           std::uint64_t seed, std::vector<BlendPart> parts,
-                           DocumentRules documents)
+TrainingWindows::TrainingWindows(std::shared_ptr<const TokenStream> stream, Index seq_len,
+                                 std::uint64_t seed, std::vector<BlendPart> parts,
+                                 DocumentRules documents)
     : BlendedRows(std::move(stream), seq_len, seq_len + 1 + documents.lookahead, std::move(parts),
                   documents),
       seed_(seed) {
   if (std::ranges::min(windows()) < 1) fail("a stream fills no row of {} tokens", seq_len);
 }
 
-Index TrainingRows::rows_per_pass() const {
+Index TrainingWindows::rows_per_pass() const {
   return std::reduce(windows().begin(), windows().end());
 }
 
-void TrainingRows::append(Index row, Batch& batch) const {
+void TrainingWindows::append(Index row, Batch& batch) const {
   const auto [part, drawn] = blend().pick(row);
   const Index count = windows()[part];
   append_window(part, permuted(drawn % count, count, seed_, part, drawn / count), 0, batch);
 }
 
-ScoringRows::ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
-                         Protocol protocol, std::vector<BlendPart> parts, DocumentRules documents)
+ScoringWindows::ScoringWindows(std::shared_ptr<const TokenStream> stream, Index seq_len,
+                               Protocol protocol, std::vector<BlendPart> parts,
+                               DocumentRules documents)
     : BlendedRows(std::move(stream), seq_len, protocol == Protocol::whole_windows ? seq_len : 2,
                   std::move(parts), documents),
       protocol_(protocol),
       size_(blend().rows_within(windows())) {}
 
-void ScoringRows::append(Index row, Batch& batch) const {
+void ScoringWindows::append(Index row, Batch& batch) const {
   if (row < 0 || row >= size_) fail("there is no row {} among {} to score", row, size_);
   const auto [part, drawn] = blend().pick(row);
   // A packing starts with its longest examples, and a periodic validation takes the first rows.

@@ -79,6 +79,11 @@ Split split_each(const std::vector<std::vector<Dataset>>& sources, Validation va
 
 }  // namespace
 
+double default_validation_share(Index tokens) {
+  return std::min(1.0 / per_default_held_out,
+                  most_default_valid_tokens / static_cast<double>(tokens));
+}
+
 Split split_sources(const std::vector<std::vector<Dataset>>& sources,
                     std::span<const double> shares) {
   return split_each(sources, [&](const std::vector<Dataset>& source, Index total) {

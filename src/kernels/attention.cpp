@@ -1,6 +1,7 @@
 #include "llmtrain/kernels/attention.hpp"
 
 #include "kernels/attention_tiles.hpp"
+#include "kernels/bias_tiles.hpp"
 #include "kernels/fused_attention.hpp"
 #include "kernels/tiled_attention.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
@@ -41,7 +42,8 @@ class TiledAttention::Task {
   }
 
   /// `gradients` has a key and a value head for each query head.
-  void backward(const AttentionGradients& gradients) const {
+  void backward(const AttentionGradients& gradients, Index group) const {
+    const Tensor d_bias = gradients.bias.row_range(heads_.shifted(group * owner_.shape_.heads));
     const Stack d_out = stack(gradients.out, segment_.queries, scratch_.d_out);
     const Stack d_keys = carve(scratch_.key_sums, segment_.keys.size(), head_size());
     const Stack d_values = carve(scratch_.value_sums, segment_.keys.size(), head_size());
@@ -64,10 +66,8 @@ class TiledAttention::Task {
                      !first);
             multiply(flip(d_scores.factor()), queries_.factor(queries), d_keys.factor(keys),
                      attention_.scale, true);
-            for (Index i = 0; gradients.bias && i < heads_.size(); ++i) {
-              device_.run(Combine{.in = d_scores.head(i),
-                                  .out = bias_tile(gradients.bias, i, queries, keys)});
-            }
+            if (d_bias)
+              device_.run(AddBiasGradient{bias_tile(queries, keys), d_scores.all, d_bias});
           });
       if (!saw_keys) device_.run(Fill{d_queries.all});
       unstack(d_queries, gradients.queries.row_range(queries.shifted(segment_.queries.begin)));
@@ -123,10 +123,25 @@ class TiledAttention::Task {
         Matmul{left, right, out.tensor, {}, scale, accumulate, heads_.size(), out.batch_step});
   }
 
-  [[nodiscard]] Tensor bias_tile(const Tensor& bias, Index head, Range queries, Range keys) const {
-    const Index first_row =
-        (heads_.begin + head) * attention_.queries.rows + segment_.queries.begin;
-    return bias.block(queries.shifted(first_row), keys);
+  [[nodiscard]] Range as_keys(Range queries) const {
+    return queries.shifted(segment_.query_position - segment_.key_position);
+  }
+
+  [[nodiscard]] BiasTile bias_tile(Range queries, Range keys) const {
+    const ContextBias& bias = attention_.bias;
+    return {bias.labels, as_keys(queries).shifted(segment_.keys.begin),
+            keys.shifted(segment_.keys.begin), bias.reach, bias.types};
+  }
+
+  /// `keys` up to the last that the context's mask shows to one of the queries.
+  [[nodiscard]] Range trimmed(Range keys, Range queries) const {
+    if (!attention_.bias) return keys;
+    const auto is_context = attention_.bias.is_context.subspan(segment_.keys.begin);
+    Range own = as_keys(queries);
+    while (!own.empty() && is_context[own.end - 1] != 0) --own.end;
+    const Index seen_anyway = own.empty() ? 0 : own.end;
+    while (!keys.empty() && keys.end > seen_anyway && is_context[keys.end - 1] == 0) --keys.end;
+    return keys;
   }
 
   template <class Visit>
@@ -146,17 +161,17 @@ class TiledAttention::Task {
         Range{0, segment_.keys.size()}.intersect(reach.shifted(-segment_.key_position));
     bool first = true;
     candidates.for_each_piece(owner_.tiling_.keys, [&](Range keys) {
+      keys = trimmed(keys, queries);
       const Range key_positions = keys.shifted(segment_.key_position);
       const AttentionMask::Tile kind = mask.classify(query_positions, key_positions);
       if (kind == AttentionMask::Tile::empty) return;
       const Stack scores = carve_tile(scratch_.scores, queries, keys);
-      const bool biased = static_cast<bool>(attention_.bias);
-      for (Index i = 0; biased && i < heads_.size(); ++i) {
-        device_.run(
-            Combine{.in = bias_tile(attention_.bias, i, queries, keys), .out = scores.head(i)});
-      }
       multiply(queries_.factor(queries), flip(keys_.factor(keys)), scores.factor(),
-               attention_.scale, biased);
+               attention_.scale, false);
+      if (attention_.bias) {
+        device_.run(AddBias{bias_tile(queries, keys), attention_.bias.values.row_range(heads_),
+                            scores.all});
+      }
       visit(keys,
             ScoreTile{scores.all, heads_.begin, queries.shifted(segment_.queries.begin),
                       query_positions.begin, key_positions, mask, kind == AttentionMask::Tile::full,
@@ -225,16 +240,20 @@ TiledAttention::TiledAttention(const device::Device& device, const Shape& shape,
 }
 
 template <class Work>
-void TiledAttention::for_each_task(const Attention& attention, const Work& work) const {
+void TiledAttention::for_each_task(const Attention& attention, Index groups,
+                                   const Work& work) const {
   const Index per_segment = divide_up(shape_.heads, tiling_.heads);
-  device_.for_each_task(std::ssize(attention.segments) * per_segment, [&](Index task, int worker) {
+  device_.for_each_task(groups * per_segment, [&](Index task, int worker) {
     const Range heads = Range{0, shape_.heads}.part(task % per_segment, per_segment);
-    work(Task(*this, attention, attention.segments[task / per_segment], heads, worker));
+    const Index group = task / per_segment;
+    for (Index i = group; i < std::ssize(attention.segments); i += groups)
+      work(Task(*this, attention, attention.segments[i], heads, worker), group);
   });
 }
 
 void TiledAttention::forward(const Attention& attention) const {
-  for_each_task(attention, [](const Task& task) { task.forward(); });
+  for_each_task(attention, std::ssize(attention.segments),
+                [](const Task& task, Index /*group*/) { task.forward(); });
 }
 
 void TiledAttention::backward(const Attention& attention,
@@ -247,7 +266,10 @@ void TiledAttention::backward(const Attention& attention,
     by_query_head.keys = d_keys_by_query_head_.first_rows(attention.keys.rows);
     by_query_head.values = d_values_by_query_head_.first_rows(attention.keys.rows);
   }
-  for_each_task(attention, [&](const Task& task) { task.backward(by_query_head); });
+  for_each_task(
+      attention,
+      gradients.bias ? gradients.bias.rows / shape_.heads : std::ssize(attention.segments),
+      [&](const Task& task, Index group) { task.backward(by_query_head, group); });
   if (!grouped) return;
   device_.run(SumHeadGroups{by_query_head.keys, shape_.head_size, gradients.keys});
   device_.run(SumHeadGroups{by_query_head.values, shape_.head_size, gradients.values});

@@ -62,12 +62,15 @@ struct JoinRow {
   }
 };
 
+LLMTRAIN_KERNEL float loss_of(const float* sums) {
+  return logf(sums[exponential_sum]) + (sums[largest_logit] - sums[target_logit]);
+}
+
 struct LossOfRow {
   static LLMTRAIN_KERNEL void apply(const CrossEntropy& op, Team team, Index row) {
     if (!team.leads()) return;
     const float* sums = row_of<float>(op.sums, row);
-    const float loss = logf(sums[exponential_sum]) + (sums[largest_logit] - sums[target_logit]);
-    *row_of<float>(op.losses, row) += *row_of<float>(op.weights, row) * loss;
+    *row_of<float>(op.losses, row) += *row_of<float>(op.weights, row) * loss_of(sums);
     if (!op.outcomes) return;
     row_of<float>(op.outcomes, row)[0] = static_cast<float>(*row_of<std::int32_t>(op.targets, row));
     row_of<float>(op.outcomes, row)[1] = sums[likeliest_class];
@@ -81,6 +84,28 @@ struct HitOfRow {
     const float hit = row_of<float>(op.sums, row)[likeliest_class] == target ? 1 : 0;
     *row_of<float>(op.hits, row) += hit;
     *row_of<float>(op.unbroken_hits, row) += *row_of<float>(op.unbroken, row) *= hit;
+  }
+};
+
+struct LossOfTask {
+  static LLMTRAIN_KERNEL void apply(const CrossEntropyByTask& op, Team team, Index task) {
+    Pack losses = splat(0);
+    Pack weights = splat(0);
+    team.for_each(op.sums.rows, [&](Lanes at) {
+      LLMTRAIN_UNROLL
+      for (int i = 0; i < pack_size; ++i) {
+        const Index row = at.first + i;
+        if (i >= at.count || *row_of<std::int32_t>(op.tasks, row) != task) continue;
+        const float weight = *row_of<float>(op.weights, row);
+        weights.data()[i] += weight;
+        losses.data()[i] += weight * loss_of(row_of<float>(op.sums, row));
+      }
+    });
+    const float loss = team.sum(losses);
+    const float weight = team.sum(weights);
+    if (!team.leads()) return;
+    row_of<double>(op.totals, task)[0] += loss;
+    row_of<double>(op.totals, task)[1] += weight;
   }
 };
 
@@ -133,6 +158,10 @@ void JoinLogitSums::run(const Queue& queue) const { launch<JoinRow>(queue, *this
 void CrossEntropy::run(const Queue& queue) const { launch<LossOfRow>(queue, *this, sums.rows, 1); }
 
 void CountHits::run(const Queue& queue) const { launch<HitOfRow>(queue, *this, sums.rows, 1); }
+
+void CrossEntropyByTask::run(const Queue& queue) const {
+  launch<LossOfTask>(queue, *this, totals.rows, sums.rows);
+}
 
 void CrossEntropyBackward::run(const Queue& queue) const {
   launch<BackwardRow>(queue, *this, logits);

@@ -152,7 +152,7 @@ ByOperand<Tensor> operands_of(const Attention& attention, const AttentionGradien
 
 std::optional<Schedule> schedule(const Shape& shape, const Attention& attention,
                                  const AttentionGradients* gradients) {
-  // cuDNN's dropout draws other random numbers than ours, and its bias has another layout.
+  // cuDNN's dropout draws other random numbers than ours, and its bias is a whole matrix.
   if (attention.dropout.rate > 0 || attention.bias || (gradients && gradients->bias)) return {};
   if (attention.mask.window > 0 && !attention.mask.causal) return {};
   const bool backward = gradients != nullptr;

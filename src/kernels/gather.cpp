@@ -11,7 +11,7 @@ struct GatherRow {
     const Index index = *row_of<std::int32_t>(op.indices, row);
     T* out = row_of<T>(op.out, row);
     team.for_each(op.out.columns, [&](Lanes at) {
-      Pack value = index < 0 ? splat(0) : at.load(row_of<T>(op.table, index));
+      Pack value = index < 0 ? splat(0) : Pack(op.scale * at.load(row_of<T>(op.table, index)));
       if (op.accumulate) value += at.load(out);
       at.store(out, value);
     });
@@ -29,7 +29,7 @@ struct ScatterGroup {
     team.for_each(op.in.columns, [&](Lanes at) {
       Pack sum = at.load(total);
       for (Index i = starts[group]; i < starts[group + 1]; ++i)
-        sum += at.load(row_of<T>(op.in, members[i]));
+        sum += op.scale * at.load(row_of<T>(op.in, members[i]));
       at.store(total, sum);
     });
   }

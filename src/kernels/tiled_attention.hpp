@@ -37,8 +37,9 @@ class TiledAttention final : public AttentionRunner {
   };
   class Task;
 
+  /// Deals the segments to `groups`, and calls work(task, group) in order within each.
   template <class Work>
-  void for_each_task(const Attention& attention, const Work& work) const;
+  void for_each_task(const Attention& attention, Index groups, const Work& work) const;
 
   const device::Device& device_;
   Shape shape_;

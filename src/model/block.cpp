@@ -3,6 +3,7 @@
 #include "llmtrain/kernels/rotary.hpp"
 #include "llmtrain/model/decoder.hpp"
 #include "model/mixture.hpp"
+#include "model/score_bias.hpp"
 #include "model/steps.hpp"
 
 namespace llmtrain::model {
@@ -15,6 +16,7 @@ class Decoder::Block : Steps {
       : Steps(decoder, pass),
         layer_(layer),
         ids_(decoder.parameters_.blocks[layer]),
+        has_(config().parts_of(layer)),
         slot_(slot),
         input_(stream(slot.input)),
         qkv_(live(slot.qkv)),
@@ -27,12 +29,14 @@ class Decoder::Block : Steps {
 
   void forward(const Tensor& out) const {
     fill_slot();
+    if (!has_.mlp) return run(kernels::Combine{.in = middle_, .out = stream(out)});
     const Affine& last = ids_.mlps.front().out;
     if (ids_.router) {
       mixture().mix(branch_);
     } else {
       const Tensor activated = live(decoder().activated_);
       run(kernels::Activate{config().activation, live(slot_.mlp_in), activated});
+      drop_in_place(activated, activation_dropout(layer_));
       linear({last.weight}, activated, branch_);
     }
     const Lease bias(pass().weights, last.bias);
@@ -40,6 +44,7 @@ class Decoder::Block : Steps {
   }
 
   void fill_slot() const {
+    if (!has_.attention) return fill_mlp({.in = input_, .out = middle_});
     linear(ids_.qkv, enter(ids_.attention_norm, input_), qkv_);
     prepare_heads();
     decoder().attention_->forward(attention());
@@ -52,6 +57,8 @@ class Decoder::Block : Steps {
   }
 
   void fill_mlp(const kernels::Combine& makes_source = {}) const {
+    if (!has_.mlp && makes_source.out) run(makes_source);
+    if (!has_.mlp) return;
     const Tensor normed = enter(ids_.mlp_norm, mlp_source_, makes_source);
     if (ids_.router) return mixture().fill_slot(normed);
     linear(ids_.mlps.front().in, normed, live(slot_.mlp_in));
@@ -61,9 +68,12 @@ class Decoder::Block : Steps {
     const Tensor d_stream = stream(d_out);
     // Parallel branches both start from the output's gradient, which the first one changes.
     if (config().parallel_residual) run(kernels::Combine{.in = d_stream, .out = middle_});
-    mlp_backward(d_stream);
-    if (wanted_below(ids_.mlp_norm.weight))
+    if (has_.mlp) mlp_backward(d_stream);
+    if (has_.attention && wanted_below(has_.mlp ? ids_.mlp_norm.weight : ids_.ids.end))
       attention_backward(config().parallel_residual ? middle_ : d_stream, d_stream);
+    add_gradient(decoder().parameters_.score_bias, [&](Tensor sum) {
+      if (has_.attention) decoder().score_bias_->add_gradient_to(sum);
+    });
   }
 
  private:
@@ -73,7 +83,8 @@ class Decoder::Block : Steps {
     const MlpParameters& mlp = ids_.mlps.front();
     const Tensor d_branch = leave_backward(DropoutSite::mlp_branch, mlp.out, d_stream);
     if (!ids_.router) {
-      const Tensor d_mlp_in = mlp_out_backward(mlp.out.weight, live(slot_.mlp_in), d_branch);
+      const Tensor d_mlp_in = mlp_out_backward(mlp.out.weight, live(slot_.mlp_in), d_branch,
+                                               activation_dropout(layer_));
       return enter_backward(ids_.mlp_norm, mlp.in, mlp_source_, d_mlp_in, d_stream);
     }
     mixture().backward(enter(ids_.mlp_norm, mlp_source_), d_branch, d_normed_);
@@ -92,8 +103,11 @@ class Decoder::Block : Steps {
     const Tensor d_qkv = decoder().d_wide_.reshaped(qkv_.rows, qkv_.columns);
     input_gradient(d_branch, d_attended);
     if (config().qk_norm) prepare_heads();
-    decoder().attention_->backward(attention(),
-                                   {d_attended, queries(d_qkv), keys(d_qkv), values(d_qkv)});
+    const Tensor d_bias = wants(decoder().parameters_.score_bias)
+                              ? decoder().score_bias_->begin_gradient()
+                              : Tensor{};
+    decoder().attention_->backward(
+        attention(), {d_attended, queries(d_qkv), keys(d_qkv), values(d_qkv), d_bias});
     rotate(queries_and_keys(d_qkv), /*backward=*/true);
     for_each_head_norm([&](const Affine& ids, Range columns, const Tensor& statistics) {
       const Tensor d_heads = d_qkv.column_range(columns);
@@ -175,12 +189,15 @@ class Decoder::Block : Steps {
   [[nodiscard]] kernels::Attention attention() const {
     kernels::Dropout dropped = dropout(DropoutSite::attention, layer_);
     dropped.random.draw = narrow<std::uint32_t>(decoder().slice_.query_heads.begin);
+    const Lease table(pass().weights, decoder().parameters_.score_bias);
     return {.queries = queries(heads_),
             .keys = keys(heads_),
             .values = values(qkv_),
             .segments = pass().batch.segments,
-            .mask = {.causal = true, .window = config().windows[layer_]},
+            .mask = {.causal = !*table, .window = config().windows[layer_]},
             .scale = static_cast<float>(config().score_scales[layer_]),
+            .bias = *table ? decoder().score_bias_->spread(*table, pass().batch)
+                           : kernels::ContextBias{},
             .dropout = dropped,
             .out = attended_,
             .log_sums = live(slot_.log_sums),
@@ -202,6 +219,7 @@ class Decoder::Block : Steps {
 
   Index layer_;
   const BlockParameters& ids_;
+  SubBlocks has_;
   const BlockSlot& slot_;
   Tensor input_, qkv_, attended_, middle_, mlp_source_;
   Tensor heads_;  ///< the queries and keys as attention takes them

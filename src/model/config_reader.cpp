@@ -102,7 +102,7 @@ void read_sizes(const Options& options, Config& config) {
   config.key_heads = options.size_or("key_heads", config.heads);
   config.head_size = options.size_or("head_size", config.width / config.heads);
   config.mlp_width = options.size_or("mlp_width", 4 * config.width);
-  config.positions = options.size("positions");
+  if (options.has("positions")) config.positions = options.size("positions");
 }
 
 void read_experts(const Options& options, Config& config) {
@@ -127,7 +127,7 @@ Activation read_activation(const Options& options) {
 
 void read_block(const Options& options, Config& config) {
   config.norm_epsilon = options.positive("norm_epsilon");
-  config.activation = read_activation(options);
+  if (options.has("activation")) config.activation = read_activation(options);
   if (options.has("attention_bias"))
     config.qkv_bias = config.attention_out_bias = options.get<bool>("attention_bias");
   if (options.has("mlp_bias")) config.mlp_bias = options.get<bool>("mlp_bias");
@@ -184,9 +184,11 @@ Config read_config(const ConfigFile& file) {
   config.family = family.model_type;
   read_sizes(options, config);
   read_block(options, config);
-  config.tied_head = options.get<bool>("tied_head");
-  config.initial_deviation = config.initial_output_deviation =
-      options.positive("initial_deviation");
+  if (options.has("tied_head")) config.tied_head = options.get<bool>("tied_head");
+  if (options.has("initial_deviation")) {
+    config.initial_deviation = config.initial_output_deviation =
+        options.positive("initial_deviation");
+  }
   if (options.has("rotary_base")) config.rotary = read_rotary(file, config);
   family.read_rest(file, config);
   check_sizes(options, config);

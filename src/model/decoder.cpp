@@ -1,5 +1,6 @@
 #include "llmtrain/model/decoder.hpp"
 
+#include <array>
 #include <cmath>
 
 #include "llmtrain/kernels/cross_entropy.hpp"
@@ -8,6 +9,7 @@
 #include "llmtrain/kernels/sums.hpp"
 #include "model/adapters.hpp"
 #include "model/mixture.hpp"
+#include "model/score_bias.hpp"
 #include "model/steps.hpp"
 
 namespace llmtrain::model {
@@ -15,6 +17,18 @@ namespace {
 
 /// Enough tokens for the head's products to run at full speed.
 Index tokens_per_logit_chunk(device::Kind kind) { return kind == device::Kind::cpu ? 512 : 4096; }
+
+/// A table, if the model has it, whose rows are added to the tokens' embeddings.
+struct AddedTable {
+  std::optional<ParameterId> id;
+  Tensor rows;
+  kernels::RowGroups groups;
+};
+
+std::array<AddedTable, 2> added_tables(const Parameters& parameters, const DeviceBatch& batch) {
+  return {{{parameters.position_embedding, batch.positions, batch.by_position},
+           {parameters.segment_embedding, batch.segment_types, batch.by_segment_type}}};
+}
 
 }  // namespace
 
@@ -61,6 +75,10 @@ Decoder::Decoder(device::Device& device, device::Arena& memory, const Config& wh
   if (config_.rotary) {
     rotary_table_ =
         memory.take(DType::f32, capacity.sequence, 2 * std::ssize(config_.rotary->frequencies));
+  }
+  if (config_.segments) {
+    score_bias_ =
+        std::make_unique<ScoreBias>(device, memory, *config_.segments, config_.heads, capacity);
   }
   if (config_.qk_norm) {
     normed_heads_ =
@@ -132,15 +150,17 @@ Tensor Decoder::rotary_table() const {
 void Decoder::embed(const Pass& pass, Tensor out) const {
   const Steps steps(*this, pass);
   const Lease tokens(pass.weights, parameters_.token_embedding);
-  const Lease positions(pass.weights, parameters_.position_embedding);
   const Tensor all = steps.live(branch_);
-  device_.run(kernels::GatherRows{*tokens, pass.batch.tokens, all});
+  const float scale = steps.scale_of(parameters_.token_embedding);
+  device_.run(kernels::GatherRows{*tokens, pass.batch.tokens, all, false, scale});
   Adapters(steps, parameters_.token_embedding).add_to_embeddings(all);
   pass.peers.sum_tokens(all);
   pass.peers.wait();
-  if (*positions) {
-    device_.run(kernels::GatherRows{*positions, steps.own(pass.batch.positions), steps.own(all),
-                                    /*accumulate=*/true});
+  for (const AddedTable& added : added_tables(parameters_, pass.batch)) {
+    const Lease table(pass.weights, added.id);
+    if (!*table) continue;
+    device_.run(kernels::GatherRows{*table, steps.own(added.rows), steps.own(all),
+                                    /*accumulate=*/true, scale});
   }
   device_.run(kernels::Combine{.in = steps.own(all),
                                .dropout = steps.stream_dropout(DropoutSite::embedding),
@@ -153,13 +173,16 @@ void Decoder::embed_backward(const Pass& pass, Tensor d_out) const {
   const Tensor d_all =
       steps.branch_gradient(steps.stream(d_out), steps.stream_dropout(DropoutSite::embedding));
   Adapters(steps, parameters_.token_embedding).embeddings_backward(d_all);
-  steps.add_gradient(parameters_.position_embedding, [&](Tensor sum) {
-    device_.run(kernels::ScatterRows{steps.own(d_all), steps.own(pass.batch.positions),
-                                     pass.batch.by_position, sum});
-  });
+  const float scale = steps.scale_of(parameters_.token_embedding);
+  for (const AddedTable& added : added_tables(parameters_, pass.batch)) {
+    steps.add_gradient(added.id, [&](Tensor sum) {
+      device_.run(kernels::ScatterRows{steps.own(d_all), steps.own(added.rows), added.groups, sum,
+                                       -1, scale});
+    });
+  }
   steps.add_gradient(parameters_.token_embedding, [&](Tensor sum) {
     device_.run(kernels::ScatterRows{d_all, pass.batch.tokens, pass.batch.by_token, sum,
-                                     config_.padding_token.value_or(-1)});
+                                     config_.padding_token.value_or(-1), scale});
   });
 }
 

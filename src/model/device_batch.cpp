@@ -8,6 +8,7 @@ namespace {
 using Column = std::vector<std::int32_t>;
 
 constexpr Index integer_columns = 10;
+constexpr Index task_columns = 4;
 
 }  // namespace
 
@@ -23,18 +24,32 @@ std::pair<Column, Column> group_rows(const Column& keys) {
   return {members, starts};
 }
 
-DeviceBatch::DeviceBatch(device::Device& device, Index capacity, const Slice& slice)
+DeviceBatch::DeviceBatch(device::Device& device, Index capacity, const Slice& slice,
+                         Index labelled_keys)
     : device_(device),
       capacity_(capacity),
       slice_(slice),
-      integers_(device.allocate("workspace", DType::i32, integer_columns * (capacity + 1), 1)),
-      weights_(device.allocate("workspace", DType::f32, capacity, 1)) {}
+      integers_(device.allocate(
+          "workspace", DType::i32,
+          (integer_columns + (labelled_keys > 0 ? task_columns : 0)) * (capacity + 1), 1)),
+      weights_(device.allocate("workspace", DType::f32, capacity, 1)) {
+  if (labelled_keys > 0)
+    labels_ = device.allocate("workspace", DType::f32, kernels::label_count, labelled_keys);
+}
+
+void DeviceBatch::label_keys(const data::Batch& keys) {
+  if (!labels_) return;
+  is_context = keys.is_context;
+  labels = labels_.reshaped(kernels::label_count, keys.size());
+  device_.upload(kernels::label_tokens(keys.segment_types, keys.is_context), labels);
+}
 
 void DeviceBatch::load(const data::Batch& batch, const Column& token_places) {
   if (batch.size() > capacity_)
     fail("a batch of {} tokens exceeds the capacity of {}", batch.size(), capacity_);
   Column scored;
   Column scored_targets;
+  Column scored_tasks;
   Column rows(batch.size(), -1);
   std::vector<float> weights;
   for (std::int32_t token = 0; token < batch.size(); ++token) {
@@ -42,6 +57,7 @@ void DeviceBatch::load(const data::Batch& batch, const Column& token_places) {
     rows[token] = static_cast<std::int32_t>(scored.size());
     scored.push_back(token);
     scored_targets.push_back(batch.targets[token]);
+    if (labels_) scored_tasks.push_back(batch.tasks[token]);
     weights.push_back(batch.loss_weights[token]);
   }
 
@@ -66,8 +82,15 @@ void DeviceBatch::load(const data::Batch& batch, const Column& token_places) {
     return kernels::RowGroups{append(members), append(starts)};
   };
   by_token = append_groups(ids);
-  by_position =
-      append_groups({batch.positions.begin() + own.begin, batch.positions.begin() + own.end});
+  const auto append_own_groups = [&](const Column& keys) {
+    return append_groups({keys.begin() + own.begin, keys.begin() + own.end});
+  };
+  by_position = append_own_groups(batch.positions);
+  if (labels_) {
+    segment_types = append(batch.segment_types);
+    by_segment_type = append_own_groups(batch.segment_types);
+    tasks = append(scored_tasks);
+  }
   scored_tokens = append(scored);
   targets = append(scored_targets);
   scored_rows = append(rows);

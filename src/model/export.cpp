@@ -18,7 +18,7 @@ std::string exported_config(const Source& base, const Config& config) {
   nlohmann::json fields = with_old_rotary_keys(
       ConfigFile(nlohmann::json::parse(base.config_text()), base.name()), config);
   fields["architectures"] = {family_of(config).architecture};
-  fields["vocab_size"] = config.vocabulary;
+  fields["vocab_size"] = config.text_vocabulary();
   fields["tie_word_embeddings"] = config.tied_head;
   const std::map<DType, std::string> type_names{
       {DType::f32, "float32"}, {DType::bf16, "bfloat16"}, {DType::f16, "float16"}};
@@ -36,6 +36,9 @@ void write_rows(io::SafetensorsWriter& writer, std::span<const Piece> pieces,
     own.for_each_piece(rows_per_transfer(parameter), [&](Range rows) {
       values.resize(rows.size() * parameter.columns);
       read(id, rows, values);
+      if (parameter.scale != 1) {
+        for (float& value : values) value = static_cast<float>(value * parameter.scale);
+      }
       for (const Piece& piece : pieces) {
         for (const Overlap& overlap : overlaps_of(piece, parameter, rows)) {
           writer.write(piece.name, overlap.first_in_piece,
@@ -97,10 +100,23 @@ void export_model(const fs::path& folder, const Source& base, const RowReader& r
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     pieces.push_back(id < base.parameters().size() ? base.pieces(id)
                                                    : std::vector{base.head_piece()});
+    // Transformers cannot tie a head that lacks the prompts' rows.
+    if (id == parameters.head && config.tied_head && config.segments)
+      pieces.back().push_back(base.head_piece());
     for (const Piece& piece : pieces.back())
       entries.push_back({piece.name, piece.type, piece.shape});
   }
+  const std::vector<Piece> dropped = dropped_pieces(config);
+  for (const Piece& piece : dropped)
+    entries.push_back({piece.name, entries.front().type, piece.shape});
   io::SafetensorsWriter writer(folder, entries, {}, ranks);
+  ranks.agree([&] {
+    for (const Piece& piece : dropped) {
+      const Index columns = piece.shape.size() > 1 ? piece.shape.back() : 1;
+      const Range own = ranks.share({0, piece.shape.front() * columns});
+      writer.write(piece.name, own.begin, std::vector<float>(own.size()));
+    }
+  });
   Progress progress("exporting", parameters.elements());
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     write_pieces(writer, pieces[id], parameters[id], id, read, own_rows(id), ranks);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "model/cpmant.hpp"
+
 namespace llmtrain::model {
 namespace {
 
@@ -166,6 +168,13 @@ Fields mixtral_fields() {
                                  {"experts_per_token", {"num_experts_per_tok", 2}}});
 }
 
+Fields cpmant_fields() {
+  return {{"vocabulary", {"vocab_size", 30720}}, {"width", {"hidden_size", 4096}},
+          {"layers", {"num_hidden_layers", 48}}, {"heads", {"num_attention_heads", 32}},
+          {"head_size", {"dim_head", 128}},      {"mlp_width", {"dim_ff", 10240}},
+          {"norm_epsilon", {"eps", 1e-6}}};
+}
+
 TensorNames gpt2_tensors() {
   return {.prefix = "transformer.",
           .block = "h.",
@@ -233,6 +242,24 @@ TensorNames mixtral_tensors() {
   return tensors;
 }
 
+TensorNames cpmant_tensors() {
+  const std::string attention = "self_att.self_attention.";
+  return {.prefix = "cpmant.",
+          .block = "encoder.layers.",
+          .names = {{Place::token_embedding, {"input_embedding"}},
+                    {Place::segment_embedding, {"segment_embedding"}},
+                    {Place::score_bias, {"position_bias.relative_attention_bias"}},
+                    {Place::attention_norm, {"self_att.layernorm_before_attention"}},
+                    {Place::qkv,
+                     {attention + "project_q", attention + "project_k", attention + "project_v"}},
+                    {Place::attention_out, {attention + "attention_out"}},
+                    {Place::mlp_norm, {"ffn.layernorm_before_ffn"}},
+                    {Place::mlp_in, {"ffn.ffn.w_in.w_0", "ffn.ffn.w_in.w_1"}},
+                    {Place::mlp_out, {"ffn.ffn.w_out"}},
+                    {Place::final_norm, {"encoder.output_layernorm"}},
+                    {Place::head, {"lm_head"}}}};
+}
+
 std::vector<Family> make_table() {
   const Config gpt{.layer_norm = true,
                    .qkv_bias = true,
@@ -243,6 +270,11 @@ std::vector<Family> make_table() {
   const Config llama{.gated_mlp = true, .end_token = 2};
   const Config qwen2{.gated_mlp = true, .qkv_bias = true};
   const Config qwen3{.gated_mlp = true, .qk_norm = true};
+  const Config cpmant{.positions = 1024,
+                      .activation = kernels::Activation::gelu,
+                      .gated_mlp = true,
+                      .tied_head = true,
+                      .initial_deviation = 0.02};
   return {
       {"gpt2", "GPT2LMHeadModel", gpt, gpt2_fields(), read_gpt2, gpt2_tensors()},
       {"gpt_bigcode", "GPTBigCodeForCausalLM", gpt, bigcode_fields(), read_bigcode,
@@ -256,6 +288,7 @@ std::vector<Family> make_table() {
        imply_qwen_window},
       {"mixtral", "MixtralForCausalLM", llama, mixtral_fields(), read_mixtral, mixtral_tensors(),
        imply_router_loss},
+      {"cpmant", "CpmAntForCausalLM", cpmant, cpmant_fields(), read_cpmant, cpmant_tensors()},
   };
 }
 

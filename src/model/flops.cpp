@@ -10,6 +10,7 @@ double visited_elements(const Config& config, const Parameter& parameter) {
 }
 
 double attention_flops_per_token(const Config& config, Index layer, Index sequence) {
+  if (!config.parts_of(layer).attention) return 0;
   const auto length = static_cast<double>(sequence);
   const Index window = config.windows[layer];
   const double reach = window > 0 ? std::min(static_cast<double>(window), length) : length;
@@ -28,18 +29,19 @@ double conventional_flops_per_token(const Config& config, Index sequence) {
                               static_cast<double>(sequence);
 }
 
-double forward_flops_per_token(const Config& config, Index sequence) {
-  return training_flops_per_token(config, sequence, any_parameter) / 3;
+double forward_flops_per_token(const Config& config, Index sequence, double scored) {
+  return training_flops_per_token(config, sequence, any_parameter, scored) / 3;
 }
 
 double training_flops_per_token(const Config& config, Index sequence,
-                                const ParameterFilter& trained) {
+                                const ParameterFilter& trained, double scored) {
   const Parameters parameters(config);
   const ParameterId lowest = parameters.lowest(config, trained);
   double flops = 0;
-  const auto add_products = [&](const Parameter& weight, bool passes_gradient_on) {
+  const auto add_products = [&](const Parameter& weight, bool passes_gradient_on,
+                                double share = 1) {
     const int products = 1 + (passes_gradient_on ? 1 : 0) + (trained(weight) ? 1 : 0);
-    flops += 2 * products * visited_elements(config, weight);
+    flops += 2 * products * share * visited_elements(config, weight);
   };
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     const Parameter& parameter = parameters[id];
@@ -48,7 +50,7 @@ double training_flops_per_token(const Config& config, Index sequence,
         parameter.role == Role::down || (parameter.role == Role::up && !is_looked_up))
       add_products(parameter, lowest < id);
   }
-  add_products(parameters[parameters.head], lowest <= parameters.final_norm.weight);
+  add_products(parameters[parameters.head], lowest <= parameters.final_norm.weight, scored);
   for (Index layer = 0; layer < config.layers; ++layer) {
     const int passes = lowest < parameters.blocks[layer].attention_out.weight ? 3 : 1;
     flops += passes * attention_flops_per_token(config, layer, sequence);

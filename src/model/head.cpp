@@ -29,6 +29,7 @@ void Decoder::logits(const Pass& pass, const Tensor& states, const Tensor& out) 
   device_.run(Matmul{.left = plain(states),
                      .right = transposed(*head),
                      .out = out,
+                     .scale = Steps(*this, pass).scale_of(parameters_.head),
                      .packed = pass.weights.packed(parameters_.head)});
   Adapters({*this, pass}, parameters_.head, /*at_head=*/true).add_to_output(states, out);
 }
@@ -64,6 +65,10 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
     predict(pass, x, targets, logits, sums);
     device_.run(kernels::CrossEntropy{sums, weights, losses.row_range(chunk), targets,
                                       pass.outcomes.row_range(chunk)});
+    if (pass.task_losses) {
+      device_.run(kernels::CrossEntropyByTask{sums, weights, pass.batch.tasks.row_range(chunk),
+                                              pass.task_losses});
+    }
     if (!d_in) continue;
 
     kernels::SoftTargets taught;
@@ -77,7 +82,10 @@ void Decoder::head(const Pass& pass, Tensor in, Tensor losses, Tensor d_in, floa
     steps.add_product(parameters_.head, {transposed(logits), plain(x)});
     adapters.begin_backward(logits);
     adapters.add_to_gradients(x, logits);
-    device_.run(Matmul{.left = plain(logits), .right = plain(*head), .out = x});  // x is spent
+    device_.run(Matmul{.left = plain(logits),
+                       .right = plain(*head),
+                       .out = x,  // which is spent
+                       .scale = steps.scale_of(parameters_.head)});
     adapters.add_to_input_gradient(x);
   }
   if (!d_in) return;

@@ -1,6 +1,8 @@
 #include "model/locate.hpp"
 
+#include "llmtrain/core/shell.hpp"
 #include "model/hub.hpp"
+#include "model/source_tokenizer.hpp"
 
 namespace llmtrain::model {
 
@@ -13,7 +15,13 @@ std::string how_to_fetch(const std::string& name) {
 fs::path locate(const deck::Schema& schema, std::string_view key, const std::string& value,
                 const std::string& file_name) {
   if (fs::is_directory(value)) return fs::path(value) / file_name;
-  if (fs::exists(value)) return value;
+  if (fs::exists(value)) {
+    const fs::path extension = fs::path(value).extension();
+    if (extension != ".bin" && extension != ".pt" && extension != ".pth") return value;
+    schema.refuse(key, fmt::format("it is a Python pickle, which is not read; run "
+                                   "`scripts/convert.py {} OUTPUT_FOLDER` and name that folder",
+                                   shell_word(value)));
+  }
   if (const auto file = find_in_hub_cache(value, file_name)) return *file;
   if (!is_hub_name(value))
     schema.refuse(
@@ -25,10 +33,13 @@ fs::path locate(const deck::Schema& schema, std::string_view key, const std::str
 
 fs::path locate_tokenizer(const ModelOptions& options, const deck::Schema& schema,
                           const fs::path& config_file) {
-  if (!options.tokenizer)
-    return config_file.empty() ? fs::path() : config_file.parent_path() / "tokenizer.json";
-  fs::path file = locate(schema, "model.tokenizer", *options.tokenizer, "tokenizer.json");
-  if (!fs::exists(file))
+  if (!options.tokenizer && config_file.empty()) return {};
+  fs::path file = options.tokenizer
+                      ? locate(schema, "model.tokenizer", *options.tokenizer, "tokenizer.json")
+                      : config_file.parent_path() / "tokenizer.json";
+  if (fs::exists(file)) return file;
+  if (fs::path other = file.parent_path() / vocabulary_file_name; fs::exists(other)) return other;
+  if (options.tokenizer)
     schema.refuse("model.tokenizer", "the folder has no tokenizer.json; name one that does");
   return file;
 }

@@ -17,7 +17,9 @@ void ModelOptions::declare(deck::Schema& schema) {
   schema.key("model.tokenizer", tokenizer)
       .restart_may_change()
       .derived_default("the model's")
-      .help("The tokenizer.json, folder or Hub name of another tokenizer.");
+      .help(
+          "The tokenizer.json, folder or Hub name of another tokenizer, or a .txt vocabulary for "
+          "longest matches.");
   schema.key("model.new_tokens", new_tokens)
       .help(
           "Special tokens to add to the tokenizer. Their rows of the embedding and the head start "

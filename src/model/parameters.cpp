@@ -3,6 +3,15 @@
 #include <tuple>
 
 namespace llmtrain::model {
+namespace {
+
+double scale_of(const WeightScales& scales, Role role, Place place) {
+  if (role == Role::gain || role == Role::bias || place == Place::score_bias) return 1;
+  if (place == Place::attention_out) return scales.attention_out;
+  return place == Place::mlp_out ? scales.mlp_out : scales.width;
+}
+
+}  // namespace
 
 Parameters::Parameters(const Config& config) {
   std::optional<Index> layer;
@@ -11,6 +20,7 @@ Parameters::Parameters(const Config& config) {
     if (expert) name = fmt::format("experts.{}.{}", *expert, name);
     if (layer) name = fmt::format("blocks.{}.{}", *layer, name);
     all.push_back({std::move(name), role, place, layer, rows, columns, 1, expert});
+    all.back().scale = scale_of(config.scales, role, place);
     return size() - 1;
   };
   const auto norm = [&](const std::string& name, Place place) {
@@ -23,16 +33,7 @@ Parameters::Parameters(const Config& config) {
     if (bias) ids.bias = add(name + ".bias", Role::bias, place, 1, out);
     return ids;
   };
-
-  token_embedding =
-      add("token_embedding", Role::table, Place::token_embedding, config.vocabulary, config.width);
-  if (!config.rotary) {
-    position_embedding = add("position_embedding", Role::table, Place::position_embedding,
-                             config.positions, config.width);
-  }
-  for (Index i = 0; i < config.layers; ++i) {
-    layer = i;
-    BlockParameters& block = blocks.emplace_back(BlockParameters{.ids = {size(), size()}});
+  const auto add_attention = [&](BlockParameters& block) {
     block.attention_norm = norm("attention_norm", Place::attention_norm);
     block.qkv = linear("qkv", Place::qkv, config.qkv_width(), config.width, config.qkv_bias);
     if (config.qk_norm) {
@@ -42,6 +43,8 @@ Parameters::Parameters(const Config& config) {
     }
     block.attention_out = linear("attention_out", Place::attention_out, config.width,
                                  config.query_width(), config.attention_out_bias);
+  };
+  const auto add_mlps = [&](BlockParameters& block) {
     block.mlp_norm = norm("mlp_norm", Place::mlp_norm);
     if (config.experts.count > 0) {
       block.router =
@@ -54,6 +57,26 @@ Parameters::Parameters(const Config& config) {
            linear("mlp_out", Place::mlp_out, config.width, config.mlp_width, config.mlp_bias)});
     }
     expert.reset();
+  };
+
+  token_embedding =
+      add("token_embedding", Role::table, Place::token_embedding, config.vocabulary, config.width);
+  if (config.learns_positions()) {
+    position_embedding = add("position_embedding", Role::table, Place::position_embedding,
+                             config.positions, config.width);
+  }
+  if (config.segments) {
+    segment_embedding = add("segment_embedding", Role::table, Place::segment_embedding,
+                            config.segments->types, config.width);
+    score_bias = add("score_bias", Role::table, Place::score_bias, config.segments->bias_rows(),
+                     config.heads);
+    all.back().users = narrow<int>(config.layers);
+  }
+  for (Index i = 0; i < config.layers; ++i) {
+    layer = i;
+    BlockParameters& block = blocks.emplace_back(BlockParameters{.ids = {size(), size()}});
+    if (config.parts_of(i).attention) add_attention(block);
+    if (config.parts_of(i).mlp) add_mlps(block);
     block.ids.end = size();
   }
   layer.reset();

@@ -37,7 +37,10 @@ std::vector<Piece> pieces_of(const Config& config, const Parameter& parameter) {
   std::string prefix = prefix_of(table, parameter);
   if (parameter.expert) prefix += fmt::format("{}{}.", table.expert, *parameter.expert);
   const auto& names = table.names.at(parameter.place);
-  const Index outputs = parameter.is_vector() ? parameter.columns : parameter.rows;
+  Index outputs = parameter.is_vector() ? parameter.columns : parameter.rows;
+  if (parameter.place == Place::head) outputs = config.text_vocabulary();
+  std::string suffix = parameter.role == Role::bias ? ".bias" : ".weight";
+  if (parameter.place == Place::score_bias) suffix.clear();
 
   std::vector<Piece> pieces;
   Index first = 0;
@@ -45,7 +48,7 @@ std::vector<Piece> pieces_of(const Config& config, const Parameter& parameter) {
     Index count = outputs / std::ssize(names);
     if (parameter.place == Place::qkv && names.size() > 1)
       count = first == 0 ? config.query_width() : config.key_width();
-    Piece piece{.name = prefix + name + (parameter.role == Role::bias ? ".bias" : ".weight"),
+    Piece piece{.name = fmt::format("{}{}{}", prefix, name, suffix),
                 .outputs = {first, first + count},
                 .transposed = parameter.role == Role::matrix && table.transposed_matrices,
                 .shape = {count}};
@@ -57,6 +60,20 @@ std::vector<Piece> pieces_of(const Config& config, const Parameter& parameter) {
       piece.interleaving = config.head_size;
     pieces.push_back(piece);
     first += count;
+  }
+  return pieces;
+}
+
+std::vector<Piece> dropped_pieces(const Config& config) {
+  if (config.sub_blocks.empty()) return {};
+  Config whole = config;
+  whole.sub_blocks.clear();
+  std::vector<Piece> pieces;
+  for (const Parameter& parameter : Parameters(whole).all) {
+    if (!parameter.layer) continue;
+    const SubBlocks has = config.parts_of(*parameter.layer);
+    if (parameter.place < Place::mlp_norm ? has.attention : has.mlp) continue;
+    std::ranges::move(pieces_of(config, parameter), std::back_inserter(pieces));
   }
   return pieces;
 }

@@ -9,6 +9,9 @@ namespace llmtrain::model {
 /// The tensors of the family's files that make up a parameter, in the order of its outputs.
 std::vector<Piece> pieces_of(const Config& config, const Parameter& parameter);
 
+/// The tensors of the sub-blocks that the model lacks. Transformers needs them, as zeros.
+std::vector<Piece> dropped_pieces(const Config& config);
+
 /// A tensor in which files may keep a piece.
 struct Spelling {
   std::string name;

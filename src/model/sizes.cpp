@@ -119,7 +119,7 @@ Config read_fields(const json& fields, const Family& family, const deck::Schema&
 void Sizes::declare(deck::Schema& schema) {
   schema.key("model.family", family)
       .one_of(family_names())
-      .derived_default("'gpt_neox'")
+      .derived_default("'cpmant' for multitask, otherwise 'gpt_neox'")
       .help("The architecture. This key and those below describe a model in place of model.path.");
   for_each_option(*this, [&](const char* option, auto& value, const char* usual, std::string help) {
     if (const auto names = families_with(option); names != family_names())
@@ -139,7 +139,7 @@ std::optional<std::string> Sizes::first_key() const {
 
 std::string Sizes::complete(const deck::Schema& schema,
                             const std::filesystem::path& tokenizer_file) {
-  family = family.value_or("gpt_neox");
+  family = family.value_or(usual_family);
   const Family& row = family_named(*family);
   std::optional<data::Tokenizer> tokenizer;
   if (!tokenizer_file.empty()) tokenizer.emplace(tokenizer_file);
@@ -168,7 +168,7 @@ std::string Sizes::complete(const deck::Schema& schema,
   const Config config = read_fields(fields, row, schema);
   if (key_heads && key_heads != config.key_heads)
     schema.refuse("model.key_heads", fmt::format("{} has 1, or one for each head", *family));
-  if (tokenizer && config.vocabulary < tokenizer->vocabulary_size()) {
+  if (tokenizer && config.text_vocabulary() < tokenizer->vocabulary_size()) {
     schema.refuse("model.vocabulary", fmt::format("the tokenizer has {} tokens; use at least that",
                                                   tokenizer->vocabulary_size()));
   }

@@ -66,6 +66,7 @@ Cut Slice::cut(const Config& config, const Parameter& parameter) const {
   if (parameter.is_vector() || parameter.role == Role::up) return cut;
   if (place == Place::attention_out) cut.columns = {queries};
   if (place == Place::mlp_out) cut.columns = {mlp};
+  if (place == Place::score_bias) cut.columns = {query_heads};
   return cut;
 }
 

@@ -11,6 +11,7 @@
 #include "llmtrain/io/json.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
 #include "model/config_reader.hpp"
+#include "model/cpmant.hpp"
 #include "model/families.hpp"
 #include "model/locate.hpp"
 #include "model/pieces.hpp"
@@ -66,9 +67,11 @@ const io::StoredTensor* find_table(const io::SafetensorsReader& weights, const C
   return find_piece(weights, config, table, pieces_of(config, table).front()).first;
 }
 
-bool hold_same_values(const io::SafetensorsReader& weights, const io::StoredTensor& a,
-                      const io::StoredTensor& b) {
-  if (a.shape != b.shape || !a.type || !b.type) return false;
+/// Whether `a` holds the first rows of `b`.
+bool is_start_of(const io::SafetensorsReader& weights, const io::StoredTensor& a,
+                 const io::StoredTensor& b) {
+  if (a.shape.size() != 2 || b.shape.size() != 2 || !a.type || !b.type) return false;
+  if (a.shape[0] > b.shape[0] || a.shape[1] != b.shape[1]) return false;
   bool same = true;
   std::vector<float> of_a;
   std::vector<float> of_b;
@@ -86,15 +89,30 @@ bool hold_same_values(const io::SafetensorsReader& weights, const io::StoredTens
 Config effective_config(const ModelOptions& options, const ConfigFile& file,
                         const std::optional<io::SafetensorsReader>& weights) {
   Config config = read_config(file);
-  if (options.dropout) config.dropout = {*options.dropout, *options.dropout, *options.dropout};
+  if (const auto rate = options.dropout) {
+    config.dropout = {*rate, *rate, *rate};
+    if (config.segments) std::swap(config.dropout.embedding, config.dropout.activation);
+  }
   if (weights && config.tied_head) {
     // As Transformers does: a head that is stored and differs is not tied, whatever the flag says.
     const auto* embedding = find_table(*weights, config, Place::token_embedding);
     const auto* head = find_table(*weights, config, Place::head);
-    config.tied_head =
-        embedding == nullptr || head == nullptr || hold_same_values(*weights, *embedding, *head);
+    config.tied_head = embedding == nullptr || head == nullptr ||
+                       ((config.segments || head->shape == embedding->shape) &&
+                        is_start_of(*weights, *head, *embedding));
   }
   return config;
+}
+
+/// The first CPM-Ant keeps the prompts' rows in a tensor of their own.
+std::vector<Piece> stored_embedding(const io::SafetensorsReader& weights, const Config& config,
+                                    Piece tokens) {
+  const Range rows{config.text_vocabulary(), config.vocabulary};
+  const Piece prompts{
+      .name = "prompt_embedding.weight", .outputs = rows, .shape = {rows.size(), config.width}};
+  if (rows.empty() || find_tensor(weights, config, prompts.name) == nullptr) return {tokens};
+  tokens.outputs.end = tokens.shape.front() = rows.begin;
+  return {tokens, prompts};
 }
 
 /// Constants that older versions of Transformers saved among the weights.
@@ -122,6 +140,14 @@ DType checked_type(const io::StoredTensor& tensor, const std::vector<Index>& sha
   return *tensor.type;
 }
 
+double initial_deviation(const Config& config, const Parameter& parameter) {
+  const bool is_scaled_matrix = parameter.role == Role::matrix && parameter.scale != 1;
+  if (is_scaled_matrix || parameter.place == Place::score_bias) return 1;
+  const bool writes_stream =
+      parameter.place == Place::attention_out || parameter.place == Place::mlp_out;
+  return writes_stream ? config.initial_output_deviation : config.initial_deviation;
+}
+
 }  // namespace
 
 Source::Source(const ModelOptions& options, const deck::Schema& schema, std::uint64_t seed)
@@ -133,18 +159,21 @@ Source::Source(const ModelOptions& options, const deck::Schema& schema, std::uin
       tokenizer_file_(locate_tokenizer(options, schema, config_file_)),
       weights_(open_weights(options, schema, config_file_)),
       config_text_(options.path.empty() ? options.config_from_sizes
-                                        : io::read_json(config_file_).dump()),
+                                        : in_transformers_keys(io::read_json(config_file_)).dump()),
       config_(effective_config(
           options, {nlohmann::json::parse(config_text_), config_file_.string()}, weights_)),
       parameters_(config_) {
   for (const Parameter& parameter : parameters_.all)
     pieces_.push_back(pieces_of(config_, parameter));
+  stores_unscaled_ = weights_ && is_native_cpmant(io::read_json(config_file_));
   if (weights_) match_tensors(*weights_);
   stored_vocabulary_ = config_.vocabulary;
   if (!options.new_tokens.empty()) add_tokens(options, schema);
 }
 
 void Source::add_tokens(const ModelOptions& options, const deck::Schema& schema) {
+  if (config_.segments)
+    schema.refuse("model.new_tokens", "a cpmant model's prompts follow its tokens; remove the key");
   enlarged_tokenizer_ =
       std::make_shared<EnlargedTokenizer>(tokenizer_file_, options.new_tokens, schema);
   tokenizer_file_ = enlarged_tokenizer_->file();
@@ -171,21 +200,32 @@ Piece Source::head_piece() const {
   return piece;
 }
 
+void Source::match_piece(const io::SafetensorsReader& weights, ParameterId id, Piece piece,
+                         std::set<const io::StoredTensor*>& used) {
+  auto [tensor, spelling] = find_piece(weights, config_, parameters_[id], piece);
+  if (tensor == nullptr && id == parameters_.token_embedding && config_.tied_head)
+    tensor = find_table(weights, config_, Place::head);
+  if (tensor == nullptr) {
+    refuse("{}: the tensor {} is missing; fetch the model again, or correct its config.json",
+           weights.files().front().parent_path().string(), piece.name);
+  }
+  piece.type = checked_type(*tensor, spelling.shape, config_file_);
+  for (Piece& exported : pieces_[id]) {
+    if (exported.name == piece.name) exported.type = piece.type;
+  }
+  locations_[id].push_back({std::move(piece), tensor->name, spelling.first});
+  used.insert(tensor);
+}
+
 void Source::match_tensors(const io::SafetensorsReader& weights) {
-  const auto* tied_head = config_.tied_head ? find_table(weights, config_, Place::head) : nullptr;
-  std::set<const io::StoredTensor*> used{tied_head};
+  std::set used{config_.tied_head ? find_table(weights, config_, Place::head) : nullptr};
+  for (const Piece& piece : dropped_pieces(config_))
+    used.insert(find_tensor(weights, config_, piece.name));
   for (ParameterId id = 0; id < parameters_.size(); ++id) {
-    for (Piece& piece : pieces_[id]) {
-      auto [tensor, spelling] = find_piece(weights, config_, parameters_[id], piece);
-      if (tensor == nullptr && id == parameters_.token_embedding) tensor = tied_head;
-      if (tensor == nullptr) {
-        refuse("{}: the tensor {} is missing; fetch the model again, or correct its config.json",
-               weights.files().front().parent_path().string(), piece.name);
-      }
-      piece.type = checked_type(*tensor, spelling.shape, config_file_);
-      locations_[piece.name] = {tensor->name, spelling.first};
-      used.insert(tensor);
-    }
+    const bool is_embedding = id == parameters_.token_embedding;
+    for (const Piece& piece :
+         is_embedding ? stored_embedding(weights, config_, pieces_[id].front()) : pieces_[id])
+      match_piece(weights, id, piece, used);
   }
   for (const auto& [name, tensor] : weights.tensors()) {
     if (used.contains(&tensor) || is_buffer(name)) continue;
@@ -226,11 +266,16 @@ void Source::read(ParameterId id, Range rows, std::span<float> values) const {
 
 void Source::read_stored(ParameterId id, Range rows, std::span<float> values) const {
   if (!weights_) return draw(id, rows, values);
-  for (const Piece& piece : pieces_[id]) {
-    const Location& location = locations_.at(piece.name);
-    read_piece(*weights_, weights_->tensors().at(location.tensor), location.first, piece,
-               parameters_[id], rows, values);
+  for (const auto& [piece, tensor, first] : locations_.at(id))
+    read_piece(*weights_, weights_->tensors().at(tensor), first, piece, parameters_[id], rows,
+               values);
+  if (const double scale = parameters_[id].scale; scale != 1 && !stores_unscaled_) {
+    for (float& value : values) value = static_cast<float>(value / scale);
   }
+  // A stored head has no rows for the prompts.
+  const Range prompts = rows.intersect({config_.text_vocabulary(), config_.vocabulary});
+  if (parameters_[id].place == Place::head && !prompts.empty())
+    read_stored(parameters_.token_embedding, prompts, values.last(prompts.size() * config_.width));
 }
 
 const std::vector<float>& Source::mean_row(ParameterId id) const {
@@ -256,12 +301,8 @@ void Source::draw(ParameterId id, Range rows, std::span<float> values) const {
     std::ranges::fill(values, parameter.role == Role::gain ? 1 : 0);
     return;
   }
-  const bool writes_stream =
-      parameter.place == Place::attention_out || parameter.place == Place::mlp_out;
-  const double deviation =
-      writes_stream ? config_.initial_output_deviation : config_.initial_deviation;
   kernels::FillNormal{device::host_tensor(values, parameter.columns),
-                      static_cast<float>(deviation),
+                      static_cast<float>(initial_deviation(config_, parameter)),
                       {seed_, Purpose::initial_weights, narrow<std::uint32_t>(id)},
                       rows.begin}
       .run(device::HostQueue{});

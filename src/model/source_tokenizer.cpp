@@ -25,6 +25,7 @@ void copy_if_present(const fs::path& from, const fs::path& to) {
 }
 
 void copy_tokenizer(const fs::path& file, const fs::path& folder) {
+  if (data::is_vocabulary_file(file)) return copy_if_present(file, folder / vocabulary_file_name);
   copy_if_present(file, folder / "tokenizer.json");
   if (file.filename() != "tokenizer.json") return;
   for (const char* name :

@@ -8,6 +8,9 @@
 
 namespace llmtrain::model {
 
+/// In a model's folder. Not vocab.txt, which Transformers would read with other rules.
+inline constexpr const char* vocabulary_file_name = "vocabulary.txt";
+
 void copy_if_present(const std::filesystem::path& from, const std::filesystem::path& to);
 
 /// Copies a tokenizer.json into a folder, with the settings and the chat template beside it.

@@ -32,6 +32,18 @@ kernels::Dropout Decoder::Steps::stream_dropout(DropoutSite site, Index layer) c
   return of_own;
 }
 
+kernels::Dropout Decoder::Steps::activation_dropout(Index layer) const {
+  kernels::Dropout inner = dropout(DropoutSite::mlp_branch, layer);
+  if (pass_.batch.draw) inner.rate = static_cast<float>(config().dropout.activation);
+  inner.random.draw = 1;
+  inner.first_column = decoder_.slice_.mlp.begin;
+  return inner;
+}
+
+void Decoder::Steps::drop_in_place(const Tensor& values, const kernels::Dropout& dropped) const {
+  if (dropped.rate > 0) run(kernels::Combine{.in = values, .dropout = dropped, .out = values});
+}
+
 Tensor Decoder::Steps::norm(const Affine& ids, const Tensor& stream,
                             const kernels::Combine& makes_stream) const {
   const Lease gain(pass_.weights, ids.weight);
@@ -84,6 +96,7 @@ void Decoder::Steps::multiply(Matmul product, ParameterId weight, bool transpose
     product.right = {Adapters(*this, weight).merged(pass_.weights.acquire(weight)), transposed};
     if (transposed) product.packed = pass_.weights.packed(weight);
   }
+  product.scale = scale_of(weight);
   run(product);
   pass_.weights.release(weight);
 }
@@ -132,6 +145,7 @@ void Decoder::Steps::add_product(ParameterId id, Matmul product) const {
   if (!wants(id) || product.left.columns() == 0) return;
   const auto [sum, holds_terms] = pass_.gradients->open(id);
   product.out = sum;
+  product.scale *= scale_of(id);
   product.accumulate = holds_terms;
   run(product);
 }
@@ -141,13 +155,16 @@ void Decoder::Steps::close_gradient(ParameterId id) const {
 }
 
 Tensor Decoder::Steps::mlp_out_backward(ParameterId weight, const Tensor& mlp_in,
-                                        const Tensor& d_out) const {
+                                        const Tensor& d_out,
+                                        const kernels::Dropout& dropped) const {
   const OutputGradient d_product = output_gradient(weight, d_out);
   const Tensor d_mlp_in = decoder_.d_wide_.reshaped(mlp_in.rows, mlp_in.columns);
   // This holds the gradient of the activation's output, and then that output again.
   const Tensor activated = decoder_.activated_.first_rows(mlp_in.rows);
   input_gradient(d_product, activated);
+  drop_in_place(activated, dropped);
   run(kernels::ActivateBackward{config().activation, mlp_in, activated, d_mlp_in});
+  drop_in_place(activated, dropped);
   weight_gradient(activated, d_product);
   return d_mlp_in;
 }

@@ -60,9 +60,14 @@ class Decoder::Steps {
   [[nodiscard]] bool wanted_below(ParameterId id) const {
     return pass_.gradients->wants_any_before(id);
   }
+  [[nodiscard]] float scale_of(ParameterId id) const {
+    return static_cast<float>(decoder_.parameters_[id].scale);
+  }
   /// For tensors with a row for each token, and for the residual stream.
   [[nodiscard]] kernels::Dropout dropout(DropoutSite site, Index layer = 0) const;
   [[nodiscard]] kernels::Dropout stream_dropout(DropoutSite site, Index layer = 0) const;
+  [[nodiscard]] kernels::Dropout activation_dropout(Index layer) const;
+  void drop_in_place(const Tensor& values, const kernels::Dropout& dropped) const;
 
   /// Normalises the stream, and begins to gather the result for all tokens. It and its statistics
   /// stay in scratch memory until the next call.
@@ -95,7 +100,8 @@ class Decoder::Steps {
 
   /// Backward through an MLP's second layer and its activation. Returns the gradient of `mlp_in`.
   [[nodiscard]] Tensor mlp_out_backward(ParameterId weight, const Tensor& mlp_in,
-                                        const Tensor& d_out) const;
+                                        const Tensor& d_out,
+                                        const kernels::Dropout& dropped = {}) const;
 
   /// Both do nothing unless the gradient is wanted. The product's `out` is left out.
   void add_product(ParameterId id, kernels::Matmul product) const;

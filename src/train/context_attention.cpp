@@ -73,7 +73,7 @@ void ContextAttention::backward(const kernels::Attention& attention,
     local_->backward(
         half_of(whole, half),
         {gradients.out.row_range(half.tokens), gradients.queries.row_range(half.tokens),
-         d_ordered.column_range(keys_), d_ordered.column_range(values_)});
+         d_ordered.column_range(keys_), d_ordered.column_range(values_), gradients.bias});
     device_.run(kernels::GatherRows{d_ordered, tokens_, d_gathered,
                                     /*accumulate=*/&half != halves_.data()});
   }

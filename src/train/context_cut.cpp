@@ -43,6 +43,9 @@ ContextCut::ContextCut(const data::Batch& whole, std::span<const Range> rows, in
     batch.targets.push_back(whole.targets[place]);
     batch.loss_weights.push_back(whole.loss_weights[place]);
     batch.positions.push_back(whole.positions[place]);
+    if (whole.tasks.empty()) continue;
+    batch.segment_types.push_back(whole.segment_types[place]);
+    batch.tasks.push_back(whole.tasks[place]);
   }
   Index first = 0;
   for (const int half : {0, 1}) {

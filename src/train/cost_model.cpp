@@ -22,14 +22,15 @@ double flops_per_weight(const Objective& objective, const model::Parameter& para
 }
 
 double block_flops(const model::Source& base, const Objective& objective) {
-  const Range ids = base.parameters().blocks.back().ids;
+  const auto& blocks = base.parameters().blocks;
+  const Range ids{blocks.front().ids.begin, blocks.back().ids.end};
   double flops = 0;
   for (model::ParameterId id = ids.begin; id < ids.end; ++id) {
     const model::Parameter& parameter = base.parameters()[id];
     flops +=
         flops_per_weight(objective, parameter) * model::visited_elements(base.config(), parameter);
   }
-  return flops;
+  return flops / real(std::ssize(blocks));
 }
 
 double head_flops(const model::Source& base, const Objective& objective) {

@@ -11,7 +11,7 @@ std::vector<std::string> sources_of_default(const std::string& key) {
       {"pretrain.router_loss", {"model.path"}},
       {"schedule.steps", {"schedule.epochs"}},
       {"schedule.global_batch", {"model.path", "data.seq_len", "maskllm.exclude", "maskllm.draws"}},
-      {"schedule.lr", {"model.path", "model.init", "model.width"}},
+      {"schedule.lr", {"model.path", "model.init", "model.width", "schedule.decay"}},
       {"schedule.min_lr", {"schedule.lr", "schedule.decay"}},
       {"schedule.warmup_fraction", {"model.init", "schedule.warmup_steps"}},
       {"optimizer.eps", {"model.path", "maskllm.n", "maskllm.m", "maskllm.exclude"}},

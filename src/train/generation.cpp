@@ -16,6 +16,9 @@ using data::Token;
 constexpr Index largest_prompt_file = Index{8} << 20;
 
 data::Tokenizer open_tokenizer(const Job& job) {
+  if (job.base().config().segments)
+    job.schema().refuse("run.recipe",
+                        "generate cannot run a cpmant model; export it for Transformers");
   if (!exists(job.base().tokenizer_file())) {
     refuse("{}: the model has no tokenizer.json, and generating needs one; set model.tokenizer",
            job.schema().place("model.path"));

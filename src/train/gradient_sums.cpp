@@ -32,7 +32,7 @@ GradientSums::GradientSums(const Rank& rank, Regrouping& regrouping,
       entry.whole = entry.memory.reshaped(part.rows, part.columns);
       entry.inner = entry.whole.row_range(part.inner);
     }
-    if (part.is_held) entry.users = rank.grid.layout.pipeline == 1 ? parameters[id].users : 1;
+    if (part.is_held) entry.users = rank.sharding.users(id);
   }
 }
 

@@ -93,8 +93,14 @@ void Job::complete_recipe() {
 
 void Job::fit_rows_to_model() {
   const model::Config& config = base_->config();
+  if (config.segments.has_value() != recipe_->tasks().has_value()) {
+    schema_.refuse("run.recipe",
+                   fmt::format("the model is of the family {}, but 'multitask' trains cpmant "
+                               "models and no other recipe does; change the recipe or the model",
+                               config.family));
+  }
   settings_.data.seq_len = settings_.data.seq_len.value_or(std::min<Index>(config.positions, 4096));
-  if (!config.rotary && seq_len() > config.positions) {
+  if (config.learns_positions() && seq_len() > config.positions) {
     schema_.refuse("data.seq_len",
                    fmt::format("the model has {0} positions; use at most {0}", config.positions));
   }
@@ -134,17 +140,17 @@ void Job::check_restart_keys() const {
 }
 
 data::Vocabulary Job::vocabulary() const {
-  return {base_->config().vocabulary, base_->tokenizer_file(), base_->config().end_token};
+  return {base_->config().text_vocabulary(), base_->tokenizer_file(), base_->config().end_token};
 }
 
-double Job::flops_per_token(Index sequence) const {
+double Job::flops_per_token(Index sequence, double scored) const {
   const Objective objective = recipe_->objective();
-  const double forward = model::forward_flops_per_token(config_, sequence);
+  const double forward = model::forward_flops_per_token(config_, sequence, scored);
   if (objective.own_head_flops)
-    return forward - 2 * static_cast<double>(config_.vocabulary * config_.width) +
+    return forward - 2 * scored * static_cast<double>(config_.vocabulary * config_.width) +
            *objective.own_head_flops;
   if (!objective.needs_gradient) return forward;
-  return model::training_flops_per_token(config_, sequence, objective.needs_gradient) +
+  return model::training_flops_per_token(config_, sequence, objective.needs_gradient, scored) +
          (objective.distillation > 0 ? forward : 0);
 }
 

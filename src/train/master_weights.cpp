@@ -7,7 +7,7 @@ namespace llmtrain::train {
 using model::ParameterId;
 
 MasterWeights::MasterWeights(const Context& context, double rate_factor, bool may_alias,
-                             const model::ParameterFilter& trained)
+                             const model::ParameterFilter& trained, bool decays_vectors)
     : context_(context),
       may_alias_(may_alias && context.network.type() == DType::f32 &&
                  context.optimizer.placement().values == device::Memory::device) {
@@ -17,10 +17,11 @@ MasterWeights::MasterWeights(const Context& context, double rate_factor, bool ma
     const model::Parameter& parameter = parameters[id];
     if (!trained(parameter)) continue;
     ids_.push_back(id);
-    masters_[id] = context.optimizer.add(
-        parameter.name, id, {parameter.columns},
-        {!parameter.is_vector(), rate_factor, parameter.role == model::Role::matrix},
-        is_aliased(id) ? context.network.own_weights(id) : Tensor{});
+    masters_[id] =
+        context.optimizer.add(parameter.name, id, {parameter.columns},
+                              {decays_vectors || !parameter.is_vector(), rate_factor,
+                               parameter.role == model::Role::matrix},
+                              is_aliased(id) ? context.network.own_weights(id) : Tensor{});
   }
 }
 

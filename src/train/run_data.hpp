@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include "llmtrain/data/rows.hpp"
@@ -26,11 +26,18 @@ struct RunData {
   /// Takes up the changes that are due once so many updates and rows are done.
   void follow_changes(Index step, Index rows);
 
-  data::Corpus corpus;
-  std::optional<data::TrainingRows> train;  ///< only with Need::everything
-  std::optional<data::ScoringRows> valid, test;
+  data::Corpus corpus;                              ///< for tasks, only the fingerprints
+  std::shared_ptr<const data::TrainingRows> train;  ///< only with Need::everything
+  std::shared_ptr<const data::ScoringRows> valid, test;
 
  private:
+  void open_windows(const Job& job, data::Need need, const parallel::Communicator& ranks);
+  void open_tasks(const Job& job, data::Need need, const parallel::Communicator& ranks);
+  void take(const data::TaskRows& rows);
+
+  std::shared_ptr<const data::TrainingWindows> windows_;  ///< null for tasks
+  std::unique_ptr<data::TaskData> tasks_;
+  bool takes_tasks_file_ = false;
   std::vector<std::size_t> logged_parts_;
 };
 

@@ -40,7 +40,8 @@ void ScheduleOptions::declare(deck::Schema& schema) {
   schema.key("schedule.lr", lr)
       .above(0)
       .help(
-          "The peak learning rate of what the recipe trains. In pre-training from random weights, "
+          "The peak learning rate of what the recipe trains, or the factor of 'noam'. In "
+          "pre-training from random weights, "
           "the default follows the model's width.");
   schema.key("schedule.min_lr", min_lr)
       .at_least(0)
@@ -55,11 +56,12 @@ void ScheduleOptions::declare(deck::Schema& schema) {
       .derived_default("0.02 in pre-training from random weights")
       .help("The warm-up as a share of the run, or of decay_steps, in place of warmup_steps.");
   schema.key("schedule.decay", decay)
-      .one_of({"cosine", "linear", "constant", "wsd", "annealing_constant", "annealing_linear",
-               "annealing_cosine", "annealing_exponential", "annealing_plateau", "warmup_decay_log",
-               "warmup_decay_linear", "two_stage"})
+      .one_of({"cosine", "linear", "constant", "wsd", "noam", "annealing_constant",
+               "annealing_linear", "annealing_cosine", "annealing_exponential", "annealing_plateau",
+               "warmup_decay_log", "warmup_decay_linear", "two_stage"})
       .help(
           "How the rate falls after the warm-up. 'wsd' holds the peak until a linear cool-down; "
+          "'noam' is lr / sqrt(updates so far); "
           "the annealing styles are those of AnnealingLR, and the warmup_decay styles those of "
           "WarmupDecayLR, with a logarithmic or linear warm-up. 'two_stage' is the speculator's.");
   schema.key("schedule.cooldown_steps", cooldown_steps)
@@ -86,6 +88,9 @@ void ScheduleOptions::complete(const deck::Schema& schema) {
                   "schedule.warmup_steps is given too; keep one of them");
   if (is_constant() && min_lr)
     schema.refuse("schedule.min_lr", "a constant rate has no minimum; remove it");
+  if (is_noam() && min_lr) schema.refuse("schedule.min_lr", "'noam' has no minimum; remove it");
+  if (is_noam() && warmup_steps == 0 && warmup_fraction.value_or(0) == 0)
+    schema.refuse("schedule.warmup_steps", "'noam' needs a warm-up; give it at least 1 update");
   for (const auto& [key, is_idle] :
        {std::pair{"schedule.cooldown_steps", cooldown_steps && decay != "wsd"},
         {"schedule.decay_steps", decay_steps && !uses_decay_steps()},
@@ -95,7 +100,8 @@ void ScheduleOptions::complete(const deck::Schema& schema) {
                     fmt::format("it does nothing with schedule.decay = '{}'; remove it", decay));
   }
   if (!epochs) steps = steps.value_or(default_steps);
-  if (!is_constant()) min_lr = min_lr.value_or(lr / (decay == "two_stage" ? 100 : 10));
+  if (!is_constant() && !is_noam())
+    min_lr = min_lr.value_or(lr / (decay == "two_stage" ? 100 : 10));
   if (min_lr > lr) schema.refuse("schedule.min_lr", fmt::format("it exceeds schedule.lr = {}", lr));
   if (steps) check_phases(*steps, schema);
 }
@@ -128,7 +134,7 @@ void ScheduleOptions::check_phases(Index updates, const deck::Schema& schema) co
 }
 
 bool ScheduleOptions::pin_curve(Index updates) {
-  if (!uses_decay_steps()) return is_constant() && !warmup_fraction;
+  if (!uses_decay_steps()) return (is_constant() || is_noam()) && !warmup_fraction;
   decay_steps = static_cast<Index>(horizon(updates));
   return true;
 }
@@ -161,6 +167,7 @@ double ScheduleOptions::warmup(Index updates) const {
   const double length =
       warmup_fraction ? *warmup_fraction * horizon(updates) : static_cast<double>(warmup_steps);
   if (is_annealing()) return length;
+  if (is_noam()) return std::max(std::round(length), 1.0);
   return std::max(std::round(length), is_warmup_decay() ? 2.0 : 0.0);  // ln 1 cannot divide
 }
 
@@ -186,6 +193,8 @@ double ScheduleOptions::rate(Index step, Index updates) const {
   if (is_warmup_decay()) return warmup_decay_rate(step, updates);
   const auto now = static_cast<double>(step);
   const double rise = warmup(updates);
+  if (const double taken = now - 1; is_noam())
+    return taken < rise ? lr * taken / (rise * std::sqrt(rise)) : lr / std::sqrt(taken);
   if (now <= rise) return lr * now / rise;
   if (is_constant()) return lr;
   if (decay == "wsd") {

@@ -27,6 +27,17 @@ bool Sharding::spans_stages(ParameterId id) const {
   return layout_.pipeline > 1 && parameters_[id].users > 1;
 }
 
+int Sharding::stages_of(ParameterId id) const {
+  if (parameters_[id].place == model::Place::score_bias) return layout_.pipeline;
+  return spans_stages(id) ? 2 : 1;
+}
+
+Index Sharding::users(ParameterId id) const {
+  if (parameters_[id].place == model::Place::score_bias)
+    return std::ranges::count(stage_of_layer_, place_.pipeline);
+  return layout_.pipeline == 1 ? parameters_[id].users : 1;
+}
+
 bool Sharding::is_cut_by_rows_alone(ParameterId id) const {
   const model::Parameter& parameter = parameters_[id];
   return layout_.tensor == 1 || id == parameters_.token_embedding || id == parameters_.head ||
@@ -35,10 +46,9 @@ bool Sharding::is_cut_by_rows_alone(ParameterId id) const {
 }
 
 Index Sharding::multiplicity(ParameterId id) const {
-  if (is_cut_by_rows_alone(id)) return spans_stages(id) ? 2 : 1;
+  if (is_cut_by_rows_alone(id)) return stages_of(id);
   const model::Parameter& parameter = parameters_[id];
-  if (parameter.role != model::Role::matrix)
-    return Index{layout_.tensor} * (spans_stages(id) ? 2 : 1);
+  if (parameter.role != model::Role::matrix) return Index{layout_.tensor} * stages_of(id);
   return parameter.place == model::Place::qkv ? divide_up(layout_.tensor, config_.key_heads) : 1;
 }
 
@@ -49,8 +59,10 @@ bool Sharding::holds(ParameterId id, parallel::Place place) const {
     if (*parameter.expert < experts.begin || *parameter.expert >= experts.end) return false;
   }
   if (parameter.layer) return stage_of_layer_[*parameter.layer] == place.pipeline;
+  if (parameter.place == model::Place::score_bias) return true;
   const bool embeds = parameter.place == model::Place::token_embedding ||
-                      parameter.place == model::Place::position_embedding;
+                      parameter.place == model::Place::position_embedding ||
+                      parameter.place == model::Place::segment_embedding;
   return (embeds && place.pipeline == 0) ||
          ((!embeds || parameter.users > 1) && place.pipeline == layout_.pipeline - 1);
 }
@@ -80,7 +92,8 @@ Sharding::Part Sharding::part(ParameterId id, parallel::Place place) const {
   Range& held = part.own.held;
   held = is_cut_by_rows_alone(id) ? part.shard.shifted(runs.rows.front().begin)
                                   : shard_of(parameter.rows).part(place.tensor, layout_.tensor);
-  if (spans_stages(id)) held = held.part(place.pipeline == 0 ? 0 : 1, 2);
+  if (spans_stages(id))
+    held = held.part(std::min(place.pipeline, stages_of(id) - 1), stages_of(id));
   part.own.reported = is_replicated ? replicas.outer_share(held) : held;
   return part;
 }

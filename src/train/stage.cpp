@@ -35,7 +35,8 @@ Stage::Stage(const Rank& rank, const Network::Shape& shape, const Objective& obj
           capacity_of(rank.grid, shape, objective, operands),
           [&](device::Device& /*device*/, const auto& sizes) { return open_attention(sizes); }),
       peers_(rank, decoder_.capacity().tokens),
-      batch_(rank.device, decoder_.capacity().tokens, rank.sharding.slice()),
+      batch_(rank.device, decoder_.capacity().tokens, rank.sharding.slice(),
+             decoder_.config().segments ? shape.rows * shape.seq_len : 0),
       losses_(workspace_.take(DType::f32, decoder_.capacity().tokens, 1)) {
   const bool trains = operands.gradients != nullptr;
   const int stage = rank.grid.place.pipeline;
@@ -61,6 +62,7 @@ Stage::Stage(const Rank& rank, const Network::Shape& shape, const Objective& obj
                         loads()});
   }
   if (objective.router_loss > 0) router_losses_ = workspace_.take(DType::f32, losses_.rows, 1);
+  if (decoder_.config().segments) task_losses_.emplace(rank.device);
   if (objective.counts_predictions)
     predictions_.emplace(rank.device, rank.sharding.config().vocabulary, passes * losses_.rows);
 }
@@ -77,8 +79,15 @@ Tensor Stage::room_for_outcomes() {
   return predictions_ ? predictions_->room_for(batch_.targets.rows) : Tensor{};
 }
 
+Tensor Stage::begin_task_losses(const data::Rows& data) {
+  return task_losses_ ? task_losses_->begin(data.task_names()) : Tensor{};
+}
+
 // Every slice counts all tokens, which changes no ratio.
-Series Stage::take_metrics() { return predictions_ ? predictions_->take(rank_.world()) : Series{}; }
+Series Stage::take_metrics() {
+  if (task_losses_) return task_losses_->take(rank_.world());
+  return predictions_ ? predictions_->take(rank_.world()) : Series{};
+}
 
 Stage::Deal Stage::deal(const data::Rows& data, Range rows) const {
   return {data, rows.part(layout_.row_group(rank_.grid.place), layout_.row_groups()),
@@ -99,6 +108,7 @@ void Stage::load_batch(const data::Rows& data, Range rows) {
     places_.resize(host_batch_.size());
     std::iota(places_.begin() + first, places_.end(), (row - rows.begin) * shape_.seq_len);
   }
+  batch_.label_keys(host_batch_);
   if (context_ == nullptr) return batch_.load(host_batch_, places_);
   ContextCut cut(host_batch_, bounds, rank_.grid.place.context, layout_.context);
   for (std::int32_t& place : cut.places) place = places_[place];

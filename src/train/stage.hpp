@@ -9,6 +9,7 @@
 #include "train/predictions.hpp"
 #include "train/saved_activations.hpp"
 #include "train/slice_peers.hpp"
+#include "train/task_losses.hpp"
 #include "train/working_weights.hpp"
 
 namespace llmtrain::train {
@@ -58,6 +59,7 @@ class Stage {
   std::unique_ptr<kernels::AttentionRunner> open_attention(
       const kernels::AttentionRunner::Shape& shape);
   [[nodiscard]] Tensor room_for_outcomes();
+  [[nodiscard]] Tensor begin_task_losses(const data::Rows& data);
 
   [[nodiscard]] Deal deal(const data::Rows& data, Range rows) const;
   [[nodiscard]] bool is_last(int chunk) const { return chunk + 1 == std::ssize(layout_.chunks); }
@@ -95,6 +97,7 @@ class Stage {
   std::vector<Flight> flights_;
   Tensor losses_, router_losses_;
   std::optional<Predictions> predictions_;
+  std::optional<TaskLosses> task_losses_;
 };
 
 }  // namespace llmtrain::train

@@ -43,13 +43,15 @@ void Stage::infer_all(const data::Rows& data, Range rows, const std::string& lab
 }
 
 void Stage::score(const data::Rows& data, Range rows, const std::string& label, Totals& totals) {
+  const Tensor task_losses = begin_task_losses(data);
   totals.add("loss", losses_.first_rows(0));  // only the last stage has any
   infer_all(data, rows, label, [&](const Tensor& top) {
     rank_.device.run(kernels::Fill{losses_});
     decoder_.head({.batch = batch_,
                    .weights = operands_.weights,
                    .peers = peers_,
-                   .outcomes = room_for_outcomes()},
+                   .outcomes = room_for_outcomes(),
+                   .task_losses = task_losses},
                   top, losses_);
     totals.add("loss", losses_, 1.0 / layout_.tensor);
   });

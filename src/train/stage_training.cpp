@@ -69,7 +69,7 @@ void Stage::train(const Update& update, Range rows, Totals& totals) {
   const Deal dealt = deal(update.data, rows);
   const auto routings =
       static_cast<double>(decoder_.config().layers * update.rows.size() * shape_.seq_len);
-  const model::Pass pass{
+  model::Pass pass{
       batch_,
       operands_.weights,
       peers_,
@@ -77,6 +77,7 @@ void Stage::train(const Update& update, Range rows, Totals& totals) {
       shape_.fp8,
       {.terms = router_losses_,
        .weight = static_cast<float>(update.loss_scale * objective_.router_loss / routings)}};
+  pass.task_losses = begin_task_losses(update.data);
   operands_.gradients->begin(dealt.passes);
   rank_.device.run(kernels::Fill{losses_});
   if (router_losses_) rank_.device.run(kernels::Fill{router_losses_});

@@ -128,6 +128,7 @@ void WorkingWeights::fetch_layer(Index layer) {
     fetch_with_adapters(parameters.head);
   } else if (layer >= 0) {
     ids = blocks[layer].ids;
+    if (parameters.score_bias) fetch(*parameters.score_bias);
   }
   for (model::ParameterId id = ids.begin; id < ids.end; ++id) fetch_with_adapters(id);
 }

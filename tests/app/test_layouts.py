@@ -19,6 +19,8 @@ from harness import (
     write_ids,
 )
 
+from tasks import tasks_job
+
 END = 2
 TABLES = "lora.targets=embed_tokens,lm_head,k_proj,up_proj"
 # No size divides evenly: 53 tokens, five layers, and heads that ranks must share or split 2 to 1.
@@ -54,6 +56,17 @@ LAYOUTS = [
     ("mixtral", 8, "tensor=2 pipeline=2 expert=2"),
     ("mixtral", 8, "context=2 expert=2 shard=full"),
 ]
+TASK_LAYOUTS = [
+    (3, "shard=none"),
+    (3, "shard=gradients"),
+    (4, "shard_degree=2"),
+    (2, "tensor=2"),
+    (4, "pipeline=4"),
+    (4, "pipeline=2 interleave=2 shard=full"),
+    (3, "context=3"),
+    (6, "tensor=2 pipeline=3 shard=none"),
+    (8, "tensor=2 context=2 shard=full"),
+]
 
 
 def keys(layout):
@@ -68,7 +81,17 @@ def write_documents(path, count, seed):
     write_ids(path, ids, random_ids(count, seed + 2, 4) > 0)
 
 
+def awkward_tasks_job(folder):
+    """Its model has three heads and four layers, of which two lack a sub-block."""
+    job = tasks_job(folder)
+    job.set({"model.dropout": 0.1, "optimizer.eps": 1e-4})
+    job.set({"schedule.steps": 3, "schedule.micro_batch": 2})
+    return job
+
+
 def awkward_job(folder, recipe, family):
+    if recipe == "multitask":
+        return awkward_tasks_job(folder)
     job = tiny_job(folder, recipe)
     model = describe_model(folder / "model", family, initializer_range=0.2, **SHAPES[family])
     write_documents(folder / "train.jsonl", 24 * 30, seed=1)
@@ -117,8 +140,11 @@ def name_of(*words):
     return re.sub(r"\W+", "-", " ".join(map(str, words)))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize(("family", "ranks", "layout"), LAYOUTS)
+@pytest.mark.parametrize(
+    ("recipe", "family", "ranks", "layout"),
+    [(recipe, *case) for recipe in RECIPES for case in LAYOUTS]
+    + [("multitask", "cpmant", *case) for case in TASK_LAYOUTS],
+)
 def test_a_layout_gives_the_result_of_one_rank(alone, recipe, family, ranks, layout):
     job, expected = alone(recipe, family)
     run = job.train(*keys(layout), ranks=ranks, into=name_of(ranks, layout))
@@ -147,6 +173,8 @@ def test_a_layout_gives_the_result_of_one_rank(alone, recipe, family, ranks, lay
         ("lora", "qwen3", "late", "tensor=2 pipeline=2 shard=full", "block"),
         ("speculator", "qwen3", "late", "tensor=2 pipeline=2 interleave=2 shard=full", "none"),
         ("speculator", "mixtral", "early", "context=2 expert=2", "none"),
+        ("multitask", "cpmant", "late", "tensor=2 pipeline=2 shard=full", "block"),
+        ("multitask", "cpmant", "early", "context=2 shard_degree=2", "mlp"),
     ],
 )
 def test_so_does_a_device_that_queues_its_work(alone, recipe, family, pace, layout, recompute):
@@ -197,9 +225,9 @@ def test_narrow_types_follow_in_a_layout_of_every_axis(alone, precision):
     np.testing.assert_allclose(run.log()["train/loss"], expected.log()["train/loss"], rtol=2**-6)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "multitask"])
 def test_a_checkpoint_restarts_in_any_layout(alone, recipe):
-    job, expected = alone(recipe, "qwen3")
+    job, expected = alone(recipe, "cpmant" if recipe == "multitask" else "qwen3")
     for step, ranks, layout in [(0, 4, "tensor=2 shard=none"), (1, 4, "tensor=2 pipeline=2")]:
         job.train(*keys(layout), f"run.stop_at={step}", ranks=ranks, into="moved", status=STOPPED)
     job.train(*keys("context=3 shard=full"), "run.stop_at=2", ranks=3, into="moved", status=STOPPED)

@@ -37,7 +37,7 @@ class Counting final : public TokenStream {
 /// The windows of `count` rows from `first` on, in a stream that holds `windows` of them.
 std::vector<Index> order(Index windows, Index first, Index count, std::uint64_t seed = 1) {
   const auto stream = std::make_shared<Counting>(3 * windows + 3);
-  const TrainingRows rows(stream, 3, seed);
+  const TrainingWindows rows(stream, 3, seed);
   EXPECT_EQ(rows.rows_per_pass(), windows);
   std::vector<Index> visited;
   for (Index row = first; row < first + count; ++row) {
@@ -48,8 +48,8 @@ std::vector<Index> order(Index windows, Index first, Index count, std::uint64_t 
   return visited;
 }
 
-TEST(ScoringRows, ScoresEveryTargetOnce) {
-  const ScoringRows rows(std::make_shared<Counting>(8), 3);
+TEST(ScoringWindows, ScoresEveryTargetOnce) {
+  const ScoringWindows rows(std::make_shared<Counting>(8), 3);
   Batch batch;
   for (Index row = 0; row < rows.size(); ++row) rows.append(row, batch);
   EXPECT_THAT(batch.tokens, ElementsAre(0, 1, 2, 3, 4, 5, 6));
@@ -57,10 +57,10 @@ TEST(ScoringRows, ScoresEveryTargetOnce) {
   EXPECT_THAT(batch.loss_weights, ElementsAre(1, 1, 1, 1, 0, 1, 1));
   EXPECT_THAT(batch.positions, ElementsAre(0, 1, 2, 0, 1, 2, 0));
   EXPECT_THAT(batch.sequences, ElementsAre(Range{0, 3}, Range{3, 6}, Range{6, 7}));
-  EXPECT_EQ(ScoringRows(std::make_shared<Counting>(7), 3).size(), 2);
+  EXPECT_EQ(ScoringWindows(std::make_shared<Counting>(7), 3).size(), 2);
 }
 
-TEST(TrainingRows, EachPassVisitsEveryWindowOnce) {
+TEST(TrainingWindows, EachPassVisitsEveryWindowOnce) {
   for (const Index windows : {1, 2, 3, 4, 15, 16, 17, 1000}) {
     for (const Index pass : {Index{0}, Index{1}, Index{1} << 33}) {
       auto visited = order(windows, pass * windows, windows);
@@ -70,13 +70,13 @@ TEST(TrainingRows, EachPassVisitsEveryWindowOnce) {
   }
 }
 
-TEST(TrainingRows, PassesAndSeedsHaveOrdersOfTheirOwn) {
+TEST(TrainingWindows, PassesAndSeedsHaveOrdersOfTheirOwn) {
   const std::set orders{order(50, 0, 50), order(50, 50, 50), order(50, Index{50} << 32, 50),
                         order(50, 0, 50, 2)};
   EXPECT_EQ(orders.size(), 4);
 }
 
-TEST(TrainingRows, AllOrdersAreEquallyLikely) {
+TEST(TrainingWindows, AllOrdersAreEquallyLikely) {
   std::map<std::vector<Index>, int> seen;
   for (Index pass = 0; pass < 9600; ++pass) ++seen[order(4, 4 * pass, 4)];
   EXPECT_EQ(seen.size(), 24);
@@ -84,7 +84,7 @@ TEST(TrainingRows, AllOrdersAreEquallyLikely) {
   for (const auto& [visited, count] : seen) EXPECT_NEAR(count, 400, 98);
 }
 
-TEST(TrainingRows, RowsAndWindowsGoBeyond32Bits) {
+TEST(TrainingWindows, RowsAndWindowsGoBeyond32Bits) {
   constexpr Index windows = Index{1} << 34;
   const auto visited = order(windows, (Index{1} << 32) - 50, 100);
   EXPECT_EQ(std::set(visited.begin(), visited.end()).size(), 100);
@@ -93,13 +93,13 @@ TEST(TrainingRows, RowsAndWindowsGoBeyond32Bits) {
   EXPECT_NE(order(windows, Index{1} << 32, 5), order(windows, 0, 5));
 }
 
-TEST(DocumentRules, EachActsAloneOnTrainingAndScoringRows) {
+TEST(DocumentRules, EachActsAloneOnTrainingAndScoringWindows) {
   const auto rows_under = [](DocumentRules rules) {
     rules.end_token = 2;
     const auto stream = std::make_shared<Counting>(5);
     Batch batch;
-    TrainingRows(stream, 4, 1, {}, rules).append(0, batch);
-    ScoringRows(stream, 3, Protocol::every_token, {}, rules).append(0, batch);
+    TrainingWindows(stream, 4, 1, {}, rules).append(0, batch);
+    ScoringWindows(stream, 3, Protocol::every_token, {}, rules).append(0, batch);
     return batch;
   };
   const Batch plain = rows_under({});
@@ -122,7 +122,7 @@ struct BlendsOnRanks : CorpusFixture {
     scratch.write("none.jsonl", "");
   }
 
-  TrainingRows training(const std::string& weights) const {
+  TrainingWindows training(const std::string& weights) const {
     const Corpus corpus =
         open("files = '@/few.jsonl', '@/many.jsonl', split = 1, weights = " + weights);
     return {corpus.train, 2, 1, corpus.train_parts};
@@ -140,7 +140,7 @@ struct BlendsOnRanks : CorpusFixture {
 };
 
 TEST_F(BlendsOnRanks, AnExhaustedSourceRepeatsReshuffled) {
-  const TrainingRows rows = training("0.999, 0.001");
+  const TrainingWindows rows = training("0.999, 0.001");
   EXPECT_EQ(rows.rows_per_pass(), 10'003);
   EXPECT_THAT(rows.passes(3000), ElementsAre(999, 3 / 10'000.0));
   Ids few = first_tokens(rows, 3000);
@@ -158,7 +158,7 @@ TEST_F(BlendsOnRanks, ALargeSourceGivesEveryRowBeforeAnyRepeats) {
 }
 
 TEST_F(BlendsOnRanks, AWeightOfZeroLeavesASourceOut) {
-  const TrainingRows alone(open("files = '@/many.jsonl', split = 1").train, 2, 1);
+  const TrainingWindows alone(open("files = '@/many.jsonl', split = 1").train, 2, 1);
   EXPECT_EQ(first_tokens(training("0, 5"), 50), first_tokens(alone, 50));
   const std::string files = "files = '@/none.jsonl', '@/many.jsonl', ";
   EXPECT_EQ(open(files + "weights = 0, 1").valid->size(), 400);
@@ -176,7 +176,7 @@ TEST_F(BlendsOnRanks, RefusesASourceThatCannotServeItsWeight) {
 TEST_F(BlendsOnRanks, AHeldOutBlendNeverRepeats) {
   const Corpus corpus =
       open("valid_files = '@/few.jsonl', '@/many.jsonl', valid_weights = 1, 1", Need::validation);
-  const ScoringRows rows(corpus.valid, 2, Protocol::every_token, corpus.valid_parts);
+  const ScoringWindows rows(corpus.valid, 2, Protocol::every_token, corpus.valid_parts);
   EXPECT_THAT(first_tokens(rows, rows.size()), ElementsAre(0, 100, 2, 102, 4, 104));
 }
 
@@ -205,7 +205,7 @@ struct LargeDatasetOnRanks : CorpusFixture {
 
 TEST_F(LargeDatasetOnRanks, DocumentsBeyond32BitOffsetsReadBack) {
   write_dataset(102);
-  const ScoringRows rows(open("files = '@/a.h5', split = 1").train, 4);
+  const ScoringWindows rows(open("files = '@/a.h5', split = 1").train, 4);
   Batch batch;
   rows.append(offsets[1] / 4, batch);
   rows.append(offsets[2] / 4, batch);

@@ -39,6 +39,7 @@ struct Reference {
   Index heads, head_size;
   Matrix q, k, v, bias, d_out;
   std::function<double(Index token, Index head, Index key_position)> dropout;
+  std::vector<std::int32_t> types;
   Matrix out{q.rows, q.columns}, log_sums{q.rows, heads};
   Matrix d_q{q.rows, q.columns}, d_k{k.rows, k.columns}, d_v{k.rows, k.columns},
       d_bias{bias.rows, bias.columns};
@@ -47,13 +48,20 @@ struct Reference {
     const Index q0 = head * head_size;
     const Index k0 = head / (q.columns / k.columns) * head_size;
     const Index position = segment.query_position + query - segment.queries.begin;
+    const Index own_key = segment.keys.begin + position - segment.key_position;
+    const auto bias_column = [&](Index key) {
+      if (types[key] == types[own_key]) return op.bias.reach + key - own_key;
+      return 2 * op.bias.reach + 1 + types[own_key] * op.bias.types + types[key];
+    };
     std::map<Index, double> weights;
     double sum = 0;
     for (Index key = segment.keys.begin; key < segment.keys.end; ++key) {
       const Index behind = position - (segment.key_position + key - segment.keys.begin);
       if ((op.mask.causal && behind < 0) || (op.mask.window > 0 && behind >= op.mask.window))
         continue;
-      double score = op.bias ? bias(head * q.rows + query, key - segment.keys.begin) : 0;
+      const auto& is_context = op.bias.is_context;
+      if (op.bias && is_context[key] == 0 && (is_context[own_key] != 0 || behind < 0)) continue;
+      double score = op.bias ? bias(head, bias_column(key)) : 0;
       for (Index i = 0; i < head_size; ++i) score += op.scale * q(query, q0 + i) * k(key, k0 + i);
       sum += weights[key] = std::exp(score);
     }
@@ -71,11 +79,25 @@ struct Reference {
     }
     for (const auto& [key, weight] : weights) {
       const double d_score = weight / sum * (d_weights[key] - expected);
-      d_bias(head * q.rows + query, key - segment.keys.begin) = d_score;
+      if (op.bias) d_bias(head, bias_column(key)) += d_score;
       for (Index i = 0; i < head_size; ++i) {
         d_q(query, q0 + i) += op.scale * d_score * k(key, k0 + i);
         d_k(key, k0 + i) += op.scale * d_score * q(query, q0 + i);
       }
+    }
+  }
+};
+
+/// Runs of types that come back, and context that is first whole, then absent and then scattered.
+struct Labels {
+  static constexpr Index count = 3;
+  std::vector<std::int32_t> types;
+  std::vector<std::uint8_t> is_context;
+
+  explicit Labels(Index tokens) {
+    for (int i = 0; i < tokens; ++i) {
+      types.push_back((i / 19 + i / 41 + (i == 5 ? 1 : 0)) % count);
+      is_context.push_back(i % 64 < 10 || (i % 64 >= 33 && i * i % 7 < 2) ? 1 : 0);
     }
   }
 };
@@ -116,20 +138,25 @@ class AgainstReference : public test::InEachType {
     const Index rows = std::max(queries, keys);
     const auto [q, k, v] = split(random(rows, width + 2 * key_width, type()), key_width);
     const auto [d_q, d_k, d_v] = split(empty(rows, width + 2 * key_width, type()), key_width);
-    const Tensor bias = random(heads * queries, tested.longest);
+    const Labels labels(keys);
+    const Tensor bias = random(heads, 2 * tested.longest - 1 + Labels::count * Labels::count);
+    const Tensor on_device = empty(label_count, keys);
+    device->upload(label_tokens(labels.types, labels.is_context), on_device);
+    const ContextBias context{labels.is_context, on_device, bias, tested.longest - 1,
+                              Labels::count};
     const Attention op{q.first_rows(queries),
                        k.first_rows(keys),
                        v.first_rows(keys),
                        tested.segments,
                        tested.mask,
                        0.95F / std::sqrt(static_cast<float>(tested.head_size)),
-                       tested.biased ? bias : Tensor{},
+                       tested.biased ? context : ContextBias{},
                        {tested.dropout, {.seed = 5}, 100},
                        empty(queries, width, type()),
                        empty(queries, heads)};
     const AttentionGradients gradients{random(queries, width, type()), d_q.first_rows(queries),
                                        d_k.first_rows(keys), d_v.first_rows(keys),
-                                       tested.biased ? put({bias.rows, bias.columns}) : Tensor{}};
+                                       tested.biased ? put({2 * heads, bias.columns}) : Tensor{}};
     attention.forward(op);
     attention.backward(op, gradients);
 
@@ -142,7 +169,8 @@ class AgainstReference : public test::InEachType {
         get(op.values),
         get(bias),
         get(gradients.out),
-        [&](Index token, Index head, Index key) { return factors[head](token, key); }};
+        [&](Index token, Index head, Index key) { return factors[head](token, key); },
+        labels.types};
     for (const Segment& segment : tested.segments) {
       for (Index i = 0; i < segment.queries.size() * heads; ++i)
         expected.add_query(op, segment, segment.queries.begin + i / heads, i % heads);
@@ -151,7 +179,12 @@ class AgainstReference : public test::InEachType {
     EXPECT_LT(error(gradients.queries, expected.d_q), tolerance());
     EXPECT_LT(error(gradients.keys, expected.d_k), tolerance());
     EXPECT_LT(error(gradients.values, expected.d_v), tolerance());
-    EXPECT_LT(tested.biased ? error(gradients.bias, expected.d_bias) : 0, tolerance());
+    if (tested.biased) {
+      const Tensor sum = gradients.bias.first_rows(heads);
+      device->run(
+          Combine{.in = gradients.bias.row_range({heads, 2 * heads}), .addend = sum, .out = sum});
+      EXPECT_LT(error(sum, expected.d_bias), tolerance());
+    }
     const Matrix log_sums = get(op.log_sums);
     for (std::size_t i = 0; i < log_sums.values.size(); ++i) {
       ASSERT_NEAR(std::exp(log_sums.values[i]), std::exp(expected.log_sums.values[i]),
@@ -195,9 +228,26 @@ TEST_P(Attending, WithSharedKeyHeads) { check({.key_heads = 2}); }
 
 TEST_P(Attending, ThroughAWindow) { check({.key_heads = 1, .mask = {.window = 11}}); }
 
-TEST_P(Attending, BothWaysWithABias) { check({.mask = {.causal = false}, .biased = true}); }
+TEST_P(Attending, UnderAContextWithABias) {
+  check({.mask = {.causal = false}, .biased = true});
+  check({.segments = {{{0, 9}, {0, 40}, 28, 0}, {{9, 9}, {40, 45}}, {{9, 30}, {45, 90}, 3, 0}},
+         .mask = {.causal = false},
+         .biased = true});
+}
 
-TEST_P(Attending, WithDropout) { check({.biased = true, .dropout = 0.25F}); }
+TEST_P(Attending, WithABiasOnTilesOfManyDiagonals) {
+  const Case tested{.segments = documents({300}),
+                    .heads = 2,
+                    .longest = 300,
+                    .mask = {.causal = false},
+                    .biased = true};
+  compare(tested, TiledAttention(*device, shape_of(tested), {2, 200, 512}));
+}
+
+TEST_P(Attending, WithDropout) {
+  check({.dropout = 0.25F});
+  check({.mask = {.causal = false}, .biased = true, .dropout = 0.25F});
+}
 
 TEST_P(Attending, ToKeysAtOtherPositions) {
   // New queries on a cache of keys; then queries of which the first twelve see no key at all.

@@ -73,7 +73,7 @@ TEST(Config, GivesEachFamilyItsOwnDefaults) {
   EXPECT_EQ(bigcode.dropout.residual, 0.1);
   const Config neox = parse(R"("model_type": "gpt_neox", "hidden_dropout": 0.2)");
   EXPECT_TRUE(neox.parallel_residual);
-  EXPECT_THAT(neox.dropout, testing::FieldsAre(0.2, 0, 0.2));
+  EXPECT_THAT(neox.dropout, testing::FieldsAre(0.2, 0, 0.2, 0));
   EXPECT_EQ(parse(R"("model_type": "mistral")").windows.front(), 4096);
   EXPECT_EQ(parse(R"("model_type": "qwen3")").windows.back(), 0);
   const Config mixtral = parse(R"("model_type": "mixtral")");

@@ -23,6 +23,13 @@ TEST(Schedule, WarmsUpThenDecaysTowardsTheMinimum) {
   EXPECT_DOUBLE_EQ(schedule.rate(104, 104), 1);
 }
 
+TEST(Schedule, NoamStartsAtZeroAndFallsWithTheRootOfTheUpdates) {
+  const ScheduleOptions schedule{.lr = 0.1, .warmup_steps = 2000, .decay = "noam"};
+  for (const auto& [taken, rate] :
+       std::map<Index, double>{{0, 0}, {1, 1.118034e-6}, {2000, 2.236068e-3}, {8000, 1.118034e-3}})
+    EXPECT_NEAR(schedule.rate(taken + 1, 9000), rate, 1e-6 * rate) << taken;
+}
+
 TEST(Schedule, WsdHoldsThePeakThenCoolsDownToTheMinimum) {
   ScheduleOptions schedule{.lr = 1, .min_lr = 0.2, .warmup_steps = 4, .decay = "wsd"};
   EXPECT_EQ(schedule.cooldown_start(100), 80);

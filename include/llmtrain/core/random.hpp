@@ -23,6 +23,7 @@ enum class Purpose : std::uint32_t {
   initial_adapters = 9,
   sampling = 10,
   initial_speculator = 12,
+  task_masks = 13,
 };
 
 struct RandomBits {

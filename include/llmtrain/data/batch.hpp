@@ -22,6 +22,11 @@ struct Batch {
   /// Of rows that look ahead: the tokens after each one's last target; -1 past the text's end.
   std::vector<MarkedToken> following;
 
+  // One entry per token in rows of tasks, and otherwise none.
+  std::vector<std::int32_t> segment_types;
+  std::vector<std::uint8_t> is_context;  ///< seen by all of its sequence, and blind to the rest
+  std::vector<std::int32_t> tasks;       ///< places in Rows::task_names(), or -1
+
   [[nodiscard]] Index size() const { return static_cast<Index>(tokens.size()); }
 
   void clear() {
@@ -31,6 +36,9 @@ struct Batch {
     positions.clear();
     sequences.clear();
     following.clear();
+    segment_types.clear();
+    is_context.clear();
+    tasks.clear();
   }
 };
 

@@ -27,4 +27,8 @@ class Packing {
   std::vector<Index> starts_{0};
 };
 
+/// CPM-Ant's packer, in one sweep: an example joins the first open row that it does not fill up, or
+/// else opens one. All `open_rows` close when one more is needed. Returns each example's row.
+std::vector<Index> first_fit(std::span<const Index> lengths, Index seq_len, Index open_rows);
+
 }  // namespace llmtrain::data

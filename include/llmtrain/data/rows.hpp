@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "llmtrain/data/batch.hpp"
@@ -17,11 +18,29 @@ class Rows {
 
   /// Appends one row to the batch, as one or more sequences that tile it.
   virtual void append(Index row, Batch& batch) const = 0;
+
+  /// The tasks whose losses are reported.
+  [[nodiscard]] virtual std::vector<std::string> task_names() const { return {}; }
 };
+
+/// Rows without end.
+class TrainingRows : public Rows {
+ public:
+  /// As many as the data holds, whatever the weights of its parts.
+  [[nodiscard]] virtual Index rows_per_pass() const = 0;
+};
+
+class ScoringRows : public Rows {
+ public:
+  [[nodiscard]] virtual Index size() const = 0;
+};
+
+/// Where a permutation of [0, count), which is computed and not stored, sends `index`.
+Index permuted(Index index, Index count, std::uint64_t seed, Index part, std::uint64_t pass);
 
 /// Rows that are windows of a stream, dealt to its parts by their weights. The windows of a packed
 /// part are the rows of its packing.
-class BlendedRows : public Rows {
+class BlendedRows {
  public:
   /// How often the first `rows` rows go through each part.
   [[nodiscard]] std::vector<double> passes(Index rows) const;
@@ -56,13 +75,12 @@ class BlendedRows : public Rows {
 
 /// Full windows of `seq_len` inputs, with targets shifted by one. The numbering has no end: each
 /// pass over a part visits every window once, in an order of its own that is computed, not stored.
-class TrainingRows final : public BlendedRows {
+class TrainingWindows final : public BlendedRows, public TrainingRows {
  public:
-  TrainingRows(std::shared_ptr<const TokenStream> stream, Index seq_len, std::uint64_t seed,
-               std::vector<BlendPart> parts = {}, DocumentRules documents = {});
+  TrainingWindows(std::shared_ptr<const TokenStream> stream, Index seq_len, std::uint64_t seed,
+                  std::vector<BlendPart> parts = {}, DocumentRules documents = {});
 
-  /// As many as the parts hold together, whatever their weights.
-  [[nodiscard]] Index rows_per_pass() const;
+  [[nodiscard]] Index rows_per_pass() const override;
   void append(Index row, Batch& batch) const override;
 
  private:
@@ -76,13 +94,13 @@ enum class Protocol {
 };
 
 /// The windows of each part in order. They end where a part would have to repeat.
-class ScoringRows final : public BlendedRows {
+class ScoringWindows final : public BlendedRows, public ScoringRows {
  public:
-  ScoringRows(std::shared_ptr<const TokenStream> stream, Index seq_len,
-              Protocol protocol = Protocol::every_token, std::vector<BlendPart> parts = {},
-              DocumentRules documents = {});
+  ScoringWindows(std::shared_ptr<const TokenStream> stream, Index seq_len,
+                 Protocol protocol = Protocol::every_token, std::vector<BlendPart> parts = {},
+                 DocumentRules documents = {});
 
-  [[nodiscard]] Index size() const { return size_; }
+  [[nodiscard]] Index size() const override { return size_; }
   void append(Index row, Batch& batch) const override;
 
  private:

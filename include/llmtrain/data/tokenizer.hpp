@@ -20,11 +20,15 @@ namespace tokenizer {
 struct Pipeline;
 }
 
-/// A BPE tokenizer read from tokenizer.json. Its const members are thread-safe, and copies share
-/// their tables.
+inline bool is_vocabulary_file(const std::filesystem::path& path) {
+  return path.extension() == ".txt" || path.extension() == ".TXT";
+}
+
+/// A BPE tokenizer read from tokenizer.json, or one that takes the longest match in a vocabulary
+/// file. Its const members are thread-safe, and copies share their tables.
 class Tokenizer {
  public:
-  /// `path` is a tokenizer.json or the folder that holds one.
+  /// `path` is either file, or the folder that holds a tokenizer.json.
   explicit Tokenizer(const std::filesystem::path& path);
 
   /// One more than the largest id.
@@ -36,6 +40,8 @@ class Tokenizer {
   /// The eos_token of a tokenizer_config.json or special_tokens_map.json beside the file;
   /// failing that, the token that the post-processor puts after a text.
   [[nodiscard]] std::optional<Token> end_token() const;
+
+  [[nodiscard]] std::optional<Token> id_of(std::string_view spelling) const;
 
   /// A hash of all that decides the ids.
   [[nodiscard]] std::uint64_t fingerprint() const;
@@ -73,6 +79,9 @@ class Encoder {
   /// which ascend and are disjoint.
   void encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
               std::vector<std::uint8_t>& overlaps);
+
+  /// How many characters had no token, since the last call. Only a vocabulary file drops any.
+  Index take_dropped();
 
  private:
   class State;

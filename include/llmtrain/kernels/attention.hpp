@@ -6,6 +6,7 @@
 #include "llmtrain/core/tensor.hpp"
 #include "llmtrain/device/device.hpp"
 #include "llmtrain/kernels/dropout.hpp"
+#include "llmtrain/kernels/relative_bias.hpp"
 
 namespace llmtrain::kernels {
 
@@ -46,21 +47,22 @@ struct Attention {
   std::span<const Segment> segments;
   AttentionMask mask;
   float scale = 1;
-  Tensor
-      bias;  ///< optional, fp32: row head * queries.rows + query, a column per key of the segment
-  Dropout dropout;  ///< its `draw` is the number of the first head in the whole model
+  ContextBias bias;  ///< optional; its mask applies too, so `mask` should hide nothing
+  Dropout dropout;   ///< its `draw` is the number of the first head in the whole model
   Tensor out;
   Tensor log_sums;  ///< fp32, a column per head: the log-sum-exp of the visible scores
   Index layer = 0;  ///< for a runner that keeps keys
 };
 
-/// All but `out` are overwritten; of `bias`, only the tiles that the mask leaves.
+/// Those of queries, keys and values are overwritten.
 struct AttentionGradients {
   Tensor out;
   Tensor queries;
   Tensor keys;
   Tensor values;
-  Tensor bias;  ///< optional
+  /// Optional, and added to: partial sums like ContextBias::values, one below the other. So many
+  /// segments can run at once.
+  Tensor bias;
 };
 
 /// Runs attention on a device, in scratch memory of its own.

@@ -46,6 +46,16 @@ struct CountHits {
   LLMTRAIN_OPERATION;
 };
 
+/// Adds the weighted cross-entropies of each task's rows, and their weights, to that task's row of
+/// `totals`, which has two fp64 columns.
+struct CrossEntropyByTask {
+  Tensor sums;
+  Tensor weights;
+  Tensor tasks;
+  Tensor totals;
+  LLMTRAIN_OPERATION;
+};
+
 /// Another model's prediction, which takes a share of each row's target.
 struct SoftTargets {
   Tensor logits;

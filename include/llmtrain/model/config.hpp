@@ -22,6 +22,32 @@ struct DropoutRates {
   double embedding = 0;
   double attention = 0;
   double residual = 0;
+  double activation = 0;  ///< between an MLP's two layers
+};
+
+/// In place of positions, each token has a segment type with an embedding, and all layers add one
+/// table's bias to their scores: by distance within a type, and otherwise by the two types.
+struct Segments {
+  Index types = 0;
+  Index buckets = 0;
+  Index max_distance = 0;  ///< from which on all distances share a bucket
+
+  [[nodiscard]] Index bias_rows() const { return buckets + types * types; }
+  /// The table's row for a key so far after its query.
+  [[nodiscard]] Index bucket_of(Index distance) const;
+};
+
+/// Factors with which weights act, by the width of their input in the whole model.
+struct WeightScales {
+  double width = 1;  ///< for the embeddings too
+  double attention_out = 1;
+  double mlp_out = 1;
+};
+
+/// Which parts a block has. It passes its input through the others.
+struct SubBlocks {
+  bool attention = true;
+  bool mlp = true;
 };
 
 /// A mixture of MLPs in place of a block's one.
@@ -48,8 +74,10 @@ struct Adapter {
 
 /// Everything in which one decoder differs from another.
 struct Config {
-  std::string family;  ///< config.json's model_type
-  Index vocabulary = 0;
+  std::string family;    ///< config.json's model_type
+  Index vocabulary = 0;  ///< with the rows of the prompts, which come last
+  Index prompt_types = 0;
+  Index prompt_length = 0;
   Index width = 0;
   Index layers = 0;
   Index heads = 0;
@@ -71,9 +99,12 @@ struct Config {
   Experts experts;
   std::vector<Adapter> adapters;  ///< a recipe's, never a config.json's
 
-  std::optional<Rotary> rotary;      ///< otherwise learned positions
-  std::vector<double> score_scales;  ///< per layer
-  std::vector<Index> windows;        ///< per layer; 0 for none
+  std::optional<Rotary> rotary;  ///< with neither of these two, learned positions
+  std::optional<Segments> segments;
+  WeightScales scales;
+  std::vector<SubBlocks> sub_blocks;  ///< per layer; empty if all are whole
+  std::vector<double> score_scales;   ///< per layer
+  std::vector<Index> windows;         ///< per layer; 0 for none
 
   DropoutRates dropout;
   double initial_deviation = 0;
@@ -81,6 +112,11 @@ struct Config {
   std::optional<Index> padding_token;   ///< its embedding starts at zero and gets no gradient
   std::optional<Index> end_token;
 
+  [[nodiscard]] Index text_vocabulary() const { return vocabulary - prompt_types * prompt_length; }
+  [[nodiscard]] bool learns_positions() const { return !rotary && !segments; }
+  [[nodiscard]] SubBlocks parts_of(Index layer) const {
+    return sub_blocks.empty() ? SubBlocks{} : sub_blocks[layer];
+  }
   [[nodiscard]] Index query_width() const { return heads * head_size; }
   [[nodiscard]] Index key_width() const { return key_heads * head_size; }
   [[nodiscard]] Index qkv_width() const { return query_width() + 2 * key_width(); }

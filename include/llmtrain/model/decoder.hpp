@@ -36,6 +36,7 @@ enum class Recompute {
 };
 
 class Decoder;
+class ScoreBias;
 
 /// What a block's forward pass leaves for its backward pass. The outputs of norms and of the
 /// activation function are not kept: they cost almost nothing to recompute.
@@ -67,7 +68,8 @@ struct Pass {
   /// all blocks on the way back.
   kernels::Balance balance;
   InputWatcher watcher;
-  Tensor outcomes;  ///< optional: the head writes kernels::CrossEntropy::outcomes here
+  Tensor outcomes;     ///< optional: the head writes kernels::CrossEntropy::outcomes here
+  Tensor task_losses;  ///< optional: it adds kernels::CrossEntropyByTask::totals here
 };
 
 /// Another model of the same shape, whose prediction takes a share of each token's target.
@@ -145,6 +147,7 @@ class Decoder {
   Config config_;
   Parameters parameters_;
   std::unique_ptr<kernels::AttentionRunner> attention_;
+  std::unique_ptr<ScoreBias> score_bias_;
   Tensor rotary_table_;
   mutable bool rotary_table_filled_ = false;
   Tensor normed_, statistics_, branch_, activated_, logits_, logit_sums_;

@@ -19,25 +19,33 @@ std::pair<std::vector<std::int32_t>, std::vector<std::int32_t>> group_rows(
 /// A packed batch on the device. Each tensor is one column, cut to the live count.
 class DeviceBatch {
  public:
-  DeviceBatch(device::Device& device, Index capacity, const Slice& slice);
+  /// `labelled_keys` is the most that label_keys() takes.
+  DeviceBatch(device::Device& device, Index capacity, const Slice& slice, Index labelled_keys = 0);
 
   /// `token_places` numbers the tokens for dropout, within their micro-batch; by default in order.
   void load(const data::Batch& batch, const std::vector<std::int32_t>& token_places = {});
+
+  /// For rows of tasks. `keys` holds all tokens that this batch's attend to.
+  void label_keys(const data::Batch& keys);
 
   [[nodiscard]] Index size() const { return tokens.rows; }
 
   Range own;      ///< the tokens of which this slice holds the residual stream
   Tensor tokens;  ///< counted from the slice's first, and -1 outside its vocabulary
   Tensor positions;
+  Tensor segment_types;  ///< only in rows of tasks
   Tensor places;
   kernels::RowGroups by_token;
-  kernels::RowGroups by_position;  ///< of its own tokens
+  kernels::RowGroups by_position, by_segment_type;  ///< of its own tokens
   std::vector<kernels::Segment> segments;
+  std::vector<std::uint8_t> is_context;  ///< as in kernels::ContextBias
+  Tensor labels;
 
   /// Only the tokens that carry loss reach the head. These have a row for each of them.
   Tensor scored_tokens;
   Tensor targets;
   Tensor loss_weights;
+  Tensor tasks;
   /// For every token, its row among the scored ones, or -1.
   Tensor scored_rows;
 
@@ -55,6 +63,7 @@ class DeviceBatch {
   Slice slice_;
   Tensor integers_;
   Tensor weights_;
+  Tensor labels_;
 };
 
 }  // namespace llmtrain::model

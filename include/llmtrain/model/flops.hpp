@@ -14,11 +14,12 @@ double attention_flops_per_token(const Config& config, Index layer, Index sequen
 /// The count behind published MFU figures, in which every query meets every key.
 double conventional_flops_per_token(const Config& config, Index sequence);
 
-double forward_flops_per_token(const Config& config, Index sequence);
+double forward_flops_per_token(const Config& config, Index sequence, double scored = 1);
 
 /// Model FLOPs of one token's forward and backward pass: the matrix products that the `trained`
-/// parameters need, with causal attention counted as half and nothing for recomputation.
+/// parameters need, with causal attention counted as half and nothing for recomputation. The head
+/// takes only the `scored` share of the tokens.
 double training_flops_per_token(const Config& config, Index sequence,
-                                const ParameterFilter& trained);
+                                const ParameterFilter& trained, double scored = 1);
 
 }  // namespace llmtrain::model

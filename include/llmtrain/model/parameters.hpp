@@ -13,7 +13,7 @@ namespace llmtrain::model {
 using ParameterId = Index;
 
 enum class Role {
-  table,   ///< an embedding or the head
+  table,   ///< an embedding, the head or the scores' bias
   matrix,  ///< a linear layer of a block, [out, in]
   router,  ///< [experts, in]
   gain,
@@ -26,6 +26,8 @@ enum class Role {
 enum class Place {
   token_embedding,
   position_embedding,
+  segment_embedding,
+  score_bias,
   attention_norm,
   qkv,
   query_norm,
@@ -50,6 +52,7 @@ struct Parameter {
   std::optional<Index> expert;
   std::optional<Index> adapter;  ///< of a factor: its place in Config::adapters
   std::vector<Index> adapters;   ///< of a weight
+  double scale = 1;              ///< it acts as its values times this
 
   [[nodiscard]] bool is_vector() const { return role == Role::gain || role == Role::bias; }
 };
@@ -78,7 +81,7 @@ struct BlockParameters {
   Affine query_norm, key_norm;  ///< only with Config::qk_norm
   Affine attention_out, mlp_norm;
   std::optional<ParameterId> router;
-  std::vector<MlpParameters> mlps;  ///< one, or one for each expert
+  std::vector<MlpParameters> mlps;  ///< one, or one for each expert; none if it is dropped
 };
 
 /// The decoder's parameters in the order of their first use, and then the adapters'. Queries, keys
@@ -88,7 +91,8 @@ struct Parameters {
 
   std::vector<Parameter> all;
   ParameterId token_embedding = -1;
-  std::optional<ParameterId> position_embedding;
+  std::optional<ParameterId> position_embedding, segment_embedding;
+  std::optional<ParameterId> score_bias;  ///< every block is a user, even one without attention
   std::vector<BlockParameters> blocks;
   Affine final_norm;
   ParameterId head = -1;

@@ -15,6 +15,7 @@ struct Sizes {
   std::optional<Index> positions, window, experts, experts_per_token;
   std::optional<double> rotary_base, rotary_fraction, norm_epsilon, initial_deviation;
   std::optional<bool> tied_head, parallel_residual, attention_bias, mlp_bias;
+  std::string usual_family = "gpt_neox";  ///< no key: a recipe may choose another
 
   void declare(deck::Schema& schema);
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -103,12 +104,16 @@ class Source {
   [[nodiscard]] std::string fingerprint(const parallel::Communicator& ranks) const;
 
  private:
+  /// Where the files keep a piece, which need not be one that an export has.
   struct Location {
+    Piece piece;
     std::string tensor;  ///< as the files spell it
     Index first = 0;     ///< the element at which the piece starts
   };
 
   void match_tensors(const io::SafetensorsReader& weights);
+  void match_piece(const io::SafetensorsReader& weights, ParameterId id, Piece piece,
+                   std::set<const io::StoredTensor*>& used);
   void add_tokens(const ModelOptions& options, const deck::Schema& schema);
   void read_stored(ParameterId id, Range rows, std::span<float> values) const;
   [[nodiscard]] const std::vector<float>& mean_row(ParameterId id) const;
@@ -123,7 +128,8 @@ class Source {
   Config config_;
   Parameters parameters_;
   std::vector<std::vector<Piece>> pieces_;
-  std::map<std::string, Location> locations_;  ///< by piece
+  std::map<ParameterId, std::vector<Location>> locations_;
+  bool stores_unscaled_ = false;  ///< otherwise a stored value includes Parameter::scale
   std::shared_ptr<const EnlargedTokenizer> enlarged_tokenizer_;
   std::vector<std::string> new_spellings_;
   Range new_tokens_;

@@ -33,7 +33,8 @@ class Job {
   [[nodiscard]] Index seq_len() const { return settings_.data.seq_len.value(); }
   [[nodiscard]] data::Vocabulary vocabulary() const;
   [[nodiscard]] double flops_per_token() const { return flops_per_token(seq_len()); }
-  [[nodiscard]] double flops_per_token(Index sequence) const;
+  /// Only the `scored` share of the tokens reaches the head.
+  [[nodiscard]] double flops_per_token(Index sequence, double scored = 1) const;
 
   /// Takes the recipe's keys and the run's length from a checkpoint, since they shape its state.
   void adopt(const std::map<std::string, std::string>& saved_settings);

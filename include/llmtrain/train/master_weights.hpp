@@ -13,7 +13,8 @@ class MasterWeights {
   /// If `may_alias`, fp32 working weights are their own master copy, where the network
   /// keeps them and they are not to be offloaded.
   MasterWeights(const Context& context, double rate_factor, bool may_alias,
-                const model::ParameterFilter& trained = model::any_parameter);
+                const model::ParameterFilter& trained = model::any_parameter,
+                bool decays_vectors = false);
 
   [[nodiscard]] Tensor operator[](model::ParameterId id) const { return masters_[id]; }
 

@@ -16,7 +16,7 @@ namespace llmtrain::train {
 struct Score {
   double loss = 0;
   Index tokens = 0;
-  Series metrics;  ///< if the objective counts predictions
+  Series metrics;  ///< by task, or if the objective counts predictions
 
   [[nodiscard]] double perplexity() const { return std::exp(loss); }
 };

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "llmtrain/data/tasks.hpp"
 #include "llmtrain/train/drafter.hpp"
 #include "llmtrain/train/network.hpp"
 #include "llmtrain/train/optimizer.hpp"
@@ -117,6 +118,9 @@ class RecipeDefinition {
   [[nodiscard]] virtual std::vector<model::Adapter> adapters() const { return {}; }
 
   [[nodiscard]] virtual Objective objective() const = 0;
+
+  /// Only for a recipe whose rows are examples of tasks, which cpmant models need.
+  [[nodiscard]] virtual std::optional<data::TaskOptions> tasks() const { return {}; }
 
   /// Whether the export holds a whole model, and not only what is trained.
   [[nodiscard]] virtual bool exports_model() const { return true; }

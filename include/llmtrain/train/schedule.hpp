@@ -65,6 +65,7 @@ struct ScheduleOptions {
   [[nodiscard]] bool is_annealing() const { return decay.starts_with("annealing_"); }
   [[nodiscard]] bool is_warmup_decay() const { return decay.starts_with("warmup_decay_"); }
   [[nodiscard]] bool is_constant() const { return decay.ends_with("constant"); }
+  [[nodiscard]] bool is_noam() const { return decay == "noam"; }
   [[nodiscard]] bool uses_decay_steps() const;
   [[nodiscard]] double horizon(Index updates) const;
   [[nodiscard]] double warmup(Index updates) const;

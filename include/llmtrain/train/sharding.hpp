@@ -54,8 +54,11 @@ class Sharding {
 
   /// The most shards that have one element of a parameter, not counting replicas.
   [[nodiscard]] Index multiplicity(model::ParameterId id) const;
+  /// How often a backward pass on this rank closes the gradient of a parameter that it holds.
+  [[nodiscard]] Index users(model::ParameterId id) const;
 
  private:
+  [[nodiscard]] int stages_of(model::ParameterId id) const;
   [[nodiscard]] bool spans_stages(model::ParameterId id) const;
   [[nodiscard]] bool is_cut_by_rows_alone(model::ParameterId id) const;
 

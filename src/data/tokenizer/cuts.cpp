@@ -98,6 +98,7 @@ bool clear_of_normalized_tokens(const Pipeline& pipeline, std::string_view text,
 
 /// Rule 3, and whether rule 4 can ever hold.
 bool allows_cuts(const Pipeline& pipeline) {
+  if (pipeline.longest_match) return true;
   if (!pipeline.normalizer.is_nfc() && !pipeline.normalizer.only_marks()) return false;
   const Split* first_split = nullptr;
   for (const auto& step : pipeline.pre_tokenizer.steps) {
@@ -111,6 +112,7 @@ bool allows_cuts(const Pipeline& pipeline) {
 
 bool is_cut(const Pipeline& pipeline, std::string_view text, std::size_t cut) {
   if (is_continuation(text[cut])) return false;
+  if (pipeline.longest_match) return !pipeline.longest_match->spans(text, cut);
   const Character before = character_before(text, cut);
   const Character after = character_at(text, cut);
   if (has(before.code, space)) return false;
@@ -131,6 +133,7 @@ bool is_cut(const Pipeline& pipeline, std::string_view text, std::size_t cut) {
 bool Tokenizer::can_cut() const { return tokenizer::allows_cuts(*pipeline_); }
 
 std::size_t Tokenizer::cut_context() const {
+  if (pipeline_->longest_match) return pipeline_->longest_match->longest() + 1;
   return tokenizer::normalized_reach(*pipeline_) + pipeline_->raw_tokens.longest() +
          tokenizer::longest_character;
 }

@@ -10,6 +10,7 @@
 
 #include "data/tokenizer/added_tokens.hpp"
 #include "data/tokenizer/bpe.hpp"
+#include "data/tokenizer/longest_match.hpp"
 #include "data/tokenizer/normalizer.hpp"
 #include "data/tokenizer/pre_tokenizer.hpp"
 
@@ -22,6 +23,8 @@ struct Pipeline {
   AddedTokens normalized_tokens;
   PreTokenizer pre_tokenizer;
   std::unique_ptr<const Bpe> bpe;
+  std::unique_ptr<const LongestMatch>
+      longest_match;  ///< of a vocabulary file, in place of all five
 
   /// The normalized tokens without what Prepend gave them, since the text may not show that part.
   AddedTokens normalized_stems;

@@ -16,12 +16,21 @@ using tokenizer::Pipeline;
 using tokenizer::PreTokenizer;
 
 Tokenizer::Tokenizer(const std::filesystem::path& path)
-    : pipeline_(std::make_shared<Pipeline>(tokenizer::load_pipeline(path))) {}
+    : pipeline_(std::make_shared<Pipeline>(is_vocabulary_file(path)
+                                               ? tokenizer::load_vocabulary(path)
+                                               : tokenizer::load_pipeline(path))) {}
 
 Index Tokenizer::vocabulary_size() const { return pipeline_->vocabulary_size; }
 std::span<const Token> Tokenizer::start_tokens() const { return pipeline_->start_tokens; }
 std::optional<Token> Tokenizer::end_token() const { return pipeline_->end_token; }
 std::uint64_t Tokenizer::fingerprint() const { return pipeline_->fingerprint; }
+
+std::optional<Token> Tokenizer::id_of(std::string_view spelling) const {
+  for (const auto& [known, id] : pipeline_->spellings) {
+    if (known == spelling) return id;
+  }
+  return {};
+}
 
 namespace {
 
@@ -48,6 +57,7 @@ class Encoder::State {
   explicit State(std::shared_ptr<const Pipeline> pipeline) : pipeline_(std::move(pipeline)) {}
 
   void encode(std::string_view text, Origin origin, std::vector<Token>& ids) {
+    if (pipeline_->longest_match) return match(text, ids, [](Range /*bytes*/) {});
     pipeline_->raw_tokens.split(text, ids, [&](std::size_t begin, std::size_t end) {
       encode_segment(text.substr(begin, end - begin), begin == 0 ? origin : Origin::inside, ids);
     });
@@ -55,6 +65,8 @@ class Encoder::State {
 
   void encode(std::string_view text, std::span<const Range> spans, std::vector<Token>& ids,
               std::vector<std::uint8_t>& overlaps) {
+    if (pipeline_->longest_match)
+      return match(text, ids, [&](Range bytes) { overlaps.push_back(overlap(spans, bytes)); });
     pipeline_->raw_tokens.split(
         text, ids,
         [&](std::size_t begin, std::size_t end) {
@@ -65,7 +77,24 @@ class Encoder::State {
         });
   }
 
+  Index take_dropped() { return std::exchange(dropped_, 0); }
+
  private:
+  template <class Visit>
+  void match(std::string_view text, std::vector<Token>& ids, const Visit& visit) {
+    for (std::size_t at = 0; at < text.size();) {
+      const auto [id, size] = pipeline_->longest_match->find(text.substr(at));
+      if (size == 0) {
+        ++dropped_;
+        at += tokenizer::character_at(text, at).size;
+        continue;
+      }
+      ids.push_back(id);
+      visit(range_of(at, at + size));
+      at += size;
+    }
+  }
+
   /// Normalising and marking change lengths, so tokens and spans are compared in the text that
   /// results.
   void mark_segment(std::string_view text, Range segment, std::span<const Range> spans,
@@ -172,6 +201,7 @@ class Encoder::State {
   tokenizer::Normalizer::Scratch normalized_;
   PreTokenizer::Scratch pieces_;
   Bpe::Scratch merging_;
+  Index dropped_ = 0;
 };
 
 Encoder::Encoder(const Tokenizer& tokenizer)
@@ -188,5 +218,7 @@ void Encoder::encode(std::string_view text, std::span<const Range> spans, std::v
                      std::vector<std::uint8_t>& overlaps) {
   state_->encode(text, spans, ids, overlaps);
 }
+
+Index Encoder::take_dropped() { return state_->take_dropped(); }
 
 }  // namespace llmtrain::data
