@@ -4,7 +4,7 @@
 #include <fstream>
 #include <random>
 
-#include "llmtrain/core/console.hpp"
+#include "llmtrain/core/clock.hpp"
 #include "llmtrain/parallel/session.hpp"
 #include "llmtrain/parallel/stall_watch.hpp"
 

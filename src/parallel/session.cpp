@@ -68,10 +68,6 @@ int launcher_rank() {
   return 0;
 }
 
-double unix_seconds() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
 bool all_ranks_have_failed() {
   static const bool answer = [] {
     constexpr double patience_seconds = 10;

@@ -7,9 +7,9 @@
 #include <fmt/format.h>
 #include <pthread.h>
 
+#include "llmtrain/core/clock.hpp"
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/parallel/activity.hpp"
-#include "llmtrain/parallel/session.hpp"
 #include "parallel/roll_call.hpp"
 #include "parallel/watchdog.hpp"
 

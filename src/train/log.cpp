@@ -1,6 +1,5 @@
 #include "train/log.hpp"
 
-#include <chrono>
 #include <limits>
 
 #include "llmtrain/io/hdf5.hpp"
@@ -13,10 +12,6 @@ auto members(auto& series, const std::string& group) {
 }
 
 }  // namespace
-
-double unix_seconds() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
 
 void Log::add(const std::string& group, Index step, const Series& values) {
   constexpr double missing = std::numeric_limits<double>::quiet_NaN();

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "llmtrain/core/clock.hpp"
 #include "llmtrain/parallel/layout.hpp"
 #include "llmtrain/train/recipe.hpp"
 
@@ -28,7 +29,5 @@ struct Log {
   /// Replaces the file. One rank calls it.
   void write(const std::filesystem::path& file, const parallel::Layout& layout) const;
 };
-
-double unix_seconds();
 
 }  // namespace llmtrain::train

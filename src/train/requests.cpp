@@ -8,8 +8,8 @@
 
 #include <unistd.h>
 
+#include "llmtrain/core/clock.hpp"
 #include "llmtrain/parallel/interruption.hpp"
-#include "llmtrain/parallel/session.hpp"
 #include "llmtrain/train/commands.hpp"
 #include "train/run_folder.hpp"
 
@@ -55,7 +55,7 @@ std::optional<double> slurm_limit() {
   const char* text = std::getenv("SLURM_JOB_END_TIME");
   const double end = text != nullptr ? std::atof(text) : 0;
   if (end <= 0) return {};
-  return end - parallel::unix_seconds() + since_launch.seconds();
+  return end - unix_seconds() + since_launch.seconds();
 }
 
 }  // namespace

@@ -8,9 +8,6 @@ namespace llmtrain::parallel {
 
 std::string host_name();
 
-/// Since 1970, which unlike a Stopwatch means the same on all hosts.
-double unix_seconds();
-
 /// This process's rank according to mpirun or srun, for commands that start no MPI; 0 if alone.
 int launcher_rank();
 
