@@ -19,7 +19,7 @@ Fault on_ranks(const std::string& what, bool on_this_rank, const parallel::Commu
 
 }  // namespace
 
-Fault Fault::locate(const Engine& engine, double loss) {
+Fault Fault::locate(const Engine& engine, double loss, bool was_probed) {
   const parallel::Communicator& ranks = engine.rank.world();
   if (!is_finite(loss)) return on_ranks("the loss", !is_finite(engine.totals.own("loss")), ranks);
   // A fault spreads toward the embedding, so the last array that has it lies nearest its cause.
@@ -31,7 +31,10 @@ Fault Fault::locate(const Engine& engine, double loss) {
   }
   const Index last = ranks.max_of(own_last);
   if (last < 0) return on_ranks("the gradient's norm", true, ranks);
-  return on_ranks("the gradient of " + arrays[last].name, own_last == last, ranks);
+  const std::string what = "the gradient of " + arrays[last].name;
+  const bool is_source = was_probed && !is_finite(engine.totals.own(probe_total));
+  // Summing has spread it to the ranks that own its rows, which are the next best to name.
+  return on_ranks(what, ranks.max_of(is_source ? 1 : 0) == 1 ? is_source : own_last == last, ranks);
 }
 
 Index Fault::count_in_window(std::span<const double> history) {

@@ -56,7 +56,8 @@ std::vector<Tensor> GradientSums::memory() const {
   return tensors;
 }
 
-void GradientSums::begin(Index passes) {
+void GradientSums::begin(Index passes, std::function<void(Tensor)> probe) {
+  probe_ = std::move(probe);
   for (Entry& entry : entries_) {
     entry.terms_to_come = passes * entry.users;
     entry.holds_terms = false;
@@ -75,6 +76,7 @@ void GradientSums::close(ParameterId id) {
   const Index left = --entry.terms_to_come;
   if (entry.window == nullptr ? left > 0 : left % entry.users > 0) return;
   const parallel::Channel& inner = rank_.replicas(id).inner;
+  if (probe_) probe_(entry.whole);
   inner.reduce_rows(entry.whole);
   if (entry.window == nullptr) return reduce_among_outer(id);
   entry.window->reduced = inner.mark();

@@ -14,8 +14,8 @@ class GradientSums final : public model::GradientSink {
  public:
   GradientSums(const Rank& rank, Regrouping& regrouping, const model::ParameterFilter& wanted);
 
-  /// Starts new sums, to which every rank will add so many backward passes.
-  void begin(Index passes);
+  /// Starts new sums, to which every rank will add so many backward passes. See Update::probe.
+  void begin(Index passes, std::function<void(Tensor)> probe);
   /// Afterwards own() is the sum over all ranks.
   void finish();
 
@@ -54,6 +54,7 @@ class GradientSums final : public model::GradientSink {
   model::ParameterId lowest_;
   Windows<Window> windows_;
   std::vector<Entry> entries_;
+  std::function<void(Tensor)> probe_;
 };
 
 }  // namespace llmtrain::train

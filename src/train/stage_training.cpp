@@ -78,7 +78,7 @@ void Stage::train(const Update& update, Range rows, Totals& totals) {
       {.terms = router_losses_,
        .weight = static_cast<float>(update.loss_scale * objective_.router_loss / routings)}};
   pass.task_losses = begin_task_losses(update.data);
-  operands_.gradients->begin(dealt.passes);
+  operands_.gradients->begin(dealt.passes, update.probe);
   rank_.device.run(kernels::Fill{losses_});
   if (router_losses_) rank_.device.run(kernels::Fill{router_losses_});
   const Flight* latest = nullptr;

@@ -69,6 +69,7 @@ Stepper::Outcome Stepper::attempt(const Update& update) {
   const auto queue = [&] {
     engine_.device->enter_phase("weights");
     engine_.totals.clear();
+    if (update.probe) update.probe({});  // gives its total the same place on all ranks
     outcome.series = engine_.recipe->update(update);
   };
   // The host needs the sizes of the experts' products, and the text that was generated.
@@ -81,7 +82,7 @@ Stepper::Outcome Stepper::attempt(const Update& update) {
   for (const auto& [name, value] : engine_.totals.read()) {
     if (name == "loss") {
       outcome.loss = value;
-    } else {
+    } else if (name != Fault::probe_total) {
       outcome.series.emplace_back(name, value);
     }
   }
@@ -109,8 +110,17 @@ Stepper::Outcome Stepper::take(Update& update, const Log& log) {
   Outcome outcome = attempt_scales(update);
   if (outcome.is_applied()) return outcome;
 
-  const Fault fault = Fault::locate(engine_, outcome.loss);
-  const Index faults = Fault::count_in_window(log.column("train/nonfinite_rank"));
+  // A fault of the hardware passes, and the run then stays exact. One that stays is traced.
+  Fault fault = Fault::locate(engine_, outcome.loss, /*was_probed=*/false);
+  update.loss_scale = first_scale;
+  update.probe = [&](Tensor gradient) { engine_.totals.add(Fault::probe_total, gradient, 0); };
+  outcome = attempt_scales(update);
+  if (!outcome.is_applied()) {
+    fault = Fault::locate(engine_, outcome.loss, /*was_probed=*/true);
+    update.loss_scale = first_scale;
+    outcome = {};
+  }
+
   const auto end_job = [&](const std::string& more) {
     fail(
         "update {}: {}, and was not applied{}; check the model's weights and that rank's device, "
@@ -118,19 +128,15 @@ Stepper::Outcome Stepper::take(Update& update, const Log& log) {
         update.step, fault.description, more,
         engine_.network.type() == DType::f16 ? ", or use bf16, which has fp32's range" : "");
   };
-  if (faults >= job_.settings().optimizer.nonfinite_limit)
+  const Index faults = Fault::count_in_window(log.column("train/nonfinite_rank"));
+  if (faults >= job_.settings().optimizer.nonfinite_limit) {
     end_job(fmt::format(" ({} of the last {} updates, which is optimizer.nonfinite_limit)", faults,
                         std::min(update.step, Fault::window)));
-  // A fault of the hardware passes, and the run then stays exact.
-  update.loss_scale = first_scale;
-  outcome = attempt_scales(update);
-  if (!outcome.is_applied()) {
-    // Until some update has succeeded, the model itself is in doubt, and must not be saved.
-    const auto is_finite = [](double norm) { return std::isfinite(norm); };
-    if (std::ranges::none_of(log.column("train/grad_norm"), is_finite)) end_job("");
-    update.loss_scale = first_scale;
-    outcome = {};
   }
+  // Until some update has succeeded, the model itself is in doubt, and must not be saved.
+  const auto is_finite = [](double norm) { return std::isfinite(norm); };
+  if (!outcome.is_applied() && std::ranges::none_of(log.column("train/grad_norm"), is_finite))
+    end_job("");
   say("warning: update {}: {}; {}", update.step, fault.description,
       outcome.is_applied() ? "a second attempt succeeded"
                            : "a second attempt failed too, so it is skipped");

@@ -111,33 +111,40 @@ def test_restarts_are_logged(job):
 # Faults
 
 
-def poison(job, rows, of):
-    """Makes the loss NaN in some rows of a pass."""
-    model = copy_model("llama", job.folder / "poisoned", tie_word_embeddings=False)
+def poison(job, what="loss"):
+    """Spoils the loss, or only the gradient, of one row in a pass of 24."""
+    model = copy_model(
+        "llama", job.folder / "poisoned", tie_word_embeddings=False, rms_norm_eps=1e-36
+    )
     tensors = read_tensors(MODELS / "llama")
     tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"].copy())
-    tensors["model.embed_tokens.weight"][POISON] = np.nan
+    # Zeros at the start of a row pass through every norm, and each magnifies their gradient.
+    tensors["model.embed_tokens.weight"][POISON] = np.nan if what == "loss" else 0
+    for name in (name for name in tensors if name.endswith(".bias")):
+        tensors[name][:] = 0
     for file in model.glob("model*.safetensors*"):
         file.unlink()
     save_file(tensors, model / "model.safetensors")
     write_ids(job.folder / "valid.jsonl", random_ids(40, vocabulary=POISON))
-    ids = random_ids(16 * of + 1, vocabulary=POISON)
-    ids[16 * np.array(rows) + 3] = POISON
+    ids = random_ids(16 * 24 + 1, vocabulary=POISON)
+    ids[16 * 7] = POISON
     write_ids(job.folder / "train.jsonl", ids)
     job.set({"model.path": model, "run.recipe": "lora", "data.packing": "stream"})
+    job.set({"lora.targets": ["q_proj", "embed_tokens"]})
 
 
-def test_a_lone_fault_names_its_rank_and_is_skipped(job):
-    poison(job, [7], of=24)
+@pytest.mark.parametrize("what", ["loss", "gradient"])
+def test_a_lone_fault_names_its_rank_and_is_skipped(job, what):
+    poison(job, what)
     # With a row to each update, the log tells when the poisoned one is drawn.
     alone = job.train("schedule.global_batch=1", "schedule.steps=24", into="rows").log()
     (drawn,) = np.flatnonzero(np.isnan(alone["train/loss"]))
-    step, rank = drawn // 4 + 1, drawn % 4 // 2
-    assert step > 1
+    step, rank = drawn // 4 + 1, drawn % 4
+    assert step > 1 and rank > 0
 
-    run = job.train("checkpoint.every=1", "checkpoint.keep=9", "parallel.tensor=1", ranks=2)
-    place = f"rank {rank} ({socket.gethostname()})"
-    assert f"warning: update {step}: the loss is not finite on {place}; a second" in run.stdout
+    run = job.train("checkpoint.every=1", "checkpoint.keep=9", "parallel.tensor=1", ranks=4)
+    place = re.escape(f"rank {rank} ({socket.gethostname()})")
+    assert re.search(f"update {step}: the {what}.* is not finite on {place}; a second", run.stdout)
     expected = np.where(np.arange(1, 7) == step, rank, np.nan)
     np.testing.assert_array_equal(run.log()["train/nonfinite_rank"], expected)
     assert run.printed_steps() == [n for n in range(1, 7) if n != step]
@@ -146,7 +153,7 @@ def test_a_lone_fault_names_its_rank_and_is_skipped(job):
 
 
 def test_repeated_faults_end_the_job_whatever_the_restarts(job):
-    poison(job, [7], of=24)
+    poison(job)
     job.set({"schedule.steps": 24, "checkpoint.every": 1})
     job.train("run.stop_at=12", status=STOPPED)
     run = job.train(status=FAILED)

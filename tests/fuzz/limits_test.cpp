@@ -32,7 +32,7 @@ TEST(Limits, DeepNestingIsRefusedWithoutRecursion) {
 TEST(Limits, AHugeFileIsRefusedUnread) {
   const test::Scratch scratch;
   const auto huge = [&](const std::string& name, const std::string& start) {
-    const auto file = scratch.write(name, start);
+    auto file = scratch.write(name, start);
     std::filesystem::resize_file(file, Index{1} << 40);
     return file;
   };

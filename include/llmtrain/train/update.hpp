@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
+#include "llmtrain/core/tensor.hpp"
 #include "llmtrain/data/rows.hpp"
 
 namespace llmtrain::train {
@@ -17,6 +19,8 @@ struct Update {
   double targets = 0;     ///< the sum of the loss weights of all its rows
   double loss_scale = 1;  ///< a factor on every gradient, which keeps small ones above 0 in fp16
   bool is_inspected = false;  ///< statistics of each tensor are logged
+  /// If set, it is shown each gradient of this rank before that is summed with those of others.
+  std::function<void(Tensor)> probe;
 
   /// The share of the run that was complete before this update.
   [[nodiscard]] double progress() const {
