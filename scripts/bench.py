@@ -30,7 +30,11 @@ from gpu_cases import PUBLISHED_WORK
 from project import ROOT, require
 
 ROWS, SEQ_LEN = 4, 512
-CASES = ["maskllm", "pretrain", "lora", "lora-mixed", "multitask", "scaling", "priors", "tokenize"]
+CASES = ["maskllm", "pretrain", "lora", "lora-mixed", "speculator1", "speculator2", "multitask"]
+CASES += ["scaling", "priors", "tokenize", "decode"]
+# The speculator's second stage continues so many prompts of 64 tokens, by so many.
+PROMPTS, GENERATED = 16, 128
+DECODING_PROMPT, DECODED = "The letter arrived on a wet morning in March, and", 128
 MULTITASK_SHAPE, MULTITASK_SEQ_LEN = "cpm-ant-plus-small", 1024
 # Enough micro-batches to fill a pipeline.
 SCALING_ROWS = 16
@@ -55,14 +59,18 @@ class Timing:
     peak_gflops: float = 0.0
 
 
-def run(command: Sequence[str | Path]) -> str:
-    """Runs a command and returns its last line of output."""
+def run(command: Sequence[str | Path], on_stderr: bool = False) -> str:
+    """Runs a command in the project's folder, and returns its last line of output."""
     words = [str(word) for word in command]
     print(f"==> {shlex.join(words)}", file=sys.stderr, flush=True)
-    result = subprocess.run(words, capture_output=True, text=True, check=False)
+    result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         sys.exit(f"{result.stdout}{result.stderr}That command ended with {result.returncode}.")
-    return result.stdout.rstrip().rpartition("\n")[2]
+    return (result.stderr if on_stderr else result.stdout).rstrip().rpartition("\n")[2]
+
+
+def figures_in(line: str) -> dict[str, str]:
+    return dict(re.findall(r"(\w+)=(\S+)", line))
 
 
 def launcher(layout: str) -> tuple[str, list[str]]:
@@ -74,7 +82,7 @@ def launcher(layout: str) -> tuple[str, list[str]]:
 
 
 def recipe_of(case: str) -> str:
-    return case.partition("-")[0]
+    return case.partition("-")[0].rstrip("12")
 
 
 def seq_len_of(recipe: str) -> int:
@@ -102,7 +110,7 @@ def time_llmtrain(
     with tempfile.TemporaryDirectory() as folder:
         deck = write_deck(Path(folder), recipe, shape)
         line = run([*words, deck, f"run.dir={folder}/run", *overrides])
-    figures = dict(re.findall(r"(\w+)=(\S+)", line))
+    figures = figures_in(line)
     names = ["tokens_per_second", "memory_gib", "gflops", "peak_gflops"]
     return Timing(program, *(float(figures[name]) for name in names))
 
@@ -111,14 +119,16 @@ def time_pytorch(case: str, shape: str, mode: str) -> list[Timing]:
     peer = [
         sys.executable,
         str(ROOT / "scripts/torch_peer.py"),
-        recipe_of(case),
+        case.partition("-")[0],
         f"{SHAPES}/{shape}.json",
     ]
     peer += ["--full-rows"] if case == "lora" else []
-    peer += [f"--seq={seq_len_of(case)}", *(["--compile"] if mode == "compiled" else [])]
+    length = GENERATED if case == "speculator2" else seq_len_of(case)
+    peer += [f"--seq={length}", *(["--compile"] if mode == "compiled" else [])]
     timings = []
     # Sixteen examples of mixed length have a few more tokens than four full rows.
-    for micro, passes in [(ROWS, 4)] if case == "lora-mixed" else [(1, ROWS), (ROWS, 1)]:
+    batches = {"lora-mixed": [(ROWS, 4)], "speculator2": [(PROMPTS, 1)]}
+    for micro, passes in batches.get(case, [(1, ROWS), (ROWS, 1)]):
         figures = json.loads(run([*peer, f"--micro={micro}", f"--accum={passes}"]))
         program = f"PyTorch {mode}, micro-batch {micro}"
         timings.append(Timing(program, figures["tokens_per_second"], figures["peak_gib"]))
@@ -159,6 +169,11 @@ def variants_of(args: argparse.Namespace, case: str) -> dict[str, list[str]]:
     """The overrides that give llmtrain the baseline's work, by what they add to its name."""
     if case == "maskllm":
         return {f", draws = {n}": [f"maskllm.draws={n}", *PUBLISHED_WORK] for n in args.draws}
+    if case == "speculator1":
+        return {"": ["speculator.stage1_steps=5"]}
+    if case == "speculator2":
+        sizes = [f"speculator.stage2_batch={PROMPTS}", f"speculator.generate_len={GENERATED}"]
+        return {"": ["speculator.stage1_steps=0", "speculator.top_k=10", *sizes]}
     lora = ["lora.rank=16", "lora.alpha=32", "lora.targets=all-linear", "lora.dropout=0"]
     if case == "lora":
         return {"": lora, ", micro-batch 1": [*lora, "schedule.micro_batch=1"]}
@@ -255,6 +270,30 @@ def tokenizing_case(args: argparse.Namespace, shape: str) -> str:
     return table(title, ["Program", "Seconds", "Tokens/s", "Speed"], rows)
 
 
+def decoding_case(args: argparse.Namespace, shape: str) -> str:
+    model = fetch.download(
+        REAL_MODELS[shape], fetch.CONFIG_FILES + fetch.WEIGHT_FILES + fetch.TOKENIZER_FILES
+    )
+    peer = [sys.executable, str(ROOT / "scripts/decode_peer.py"), str(model), DECODING_PROMPT]
+    eager = json.loads(run([*peer, f"--tokens={DECODED}"]))
+    compiled = json.loads(run([*peer, f"--tokens={DECODED}", "--compile"]))
+    speeds = {"Transformers eager": eager, "Transformers compiled": compiled}
+    speeds = {name: figures["tokens_per_second"] for name, figures in speeds.items()}
+    baseline = max(speeds.values())
+    overrides = [f"model.path={model}", "model.init=pretrained", f"generate.tokens={DECODED}"]
+    overrides.append(f"generate.prompt='{DECODING_PROMPT}'")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [args.binary, "generate", write_deck(Path(folder), "pretrain", shape), *overrides]
+        runs = [figures_in(run(command, on_stderr=True)) for _ in range(3)]
+    speeds["llmtrain"] = max(float(figures["tokens_per_second"]) for figures in runs)
+    limit = eager["bytes_per_second"] / eager["weight_bytes"]
+    rows = [
+        [name, f"{s:.1f}", f"{s / baseline:.2f}x", f"{s / limit:.0%}"] for name, s in speeds.items()
+    ]
+    share = f"Share of {eager['bytes_per_second'] / 1e9:.0f} GB/s"
+    return table(f"decode, {shape}", ["Program", "Tokens/s", "Speed", share], rows)
+
+
 def processor() -> str:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return name[1] if name else platform.machine()
@@ -285,8 +324,10 @@ def parse_arguments() -> argparse.Namespace:
     args.binary = args.binary.resolve()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(CASES)}")
-    if {"priors", "tokenize"} & set(args.cases) and not set(args.shapes) <= set(REAL_MODELS):
-        parser.error(f"priors and tokenize need {' or '.join(REAL_MODELS)}; name the other cases")
+    if {"priors", "tokenize", "decode"} & set(args.cases) and not set(args.shapes) <= set(
+        REAL_MODELS
+    ):
+        parser.error(f"priors, tokenize and decode need {' or '.join(REAL_MODELS)}")
     if not args.binary.exists():
         parser.error(f"{args.binary} does not exist; run scripts/build.sh")
     return args
@@ -302,15 +343,15 @@ def main() -> None:
     args = parse_arguments()
     require("interop", "huggingface_hub", "tokenizers", "torch", "transformers")
     print(f"{CORES} cores of {processor()}\n", flush=True)
+    others = {
+        "tokenize": tokenizing_case,
+        "priors": priors_case,
+        "scaling": scaling_case,
+        "decode": decoding_case,
+    }
     for case, shape in cases_of(args):
-        if case == "tokenize":
-            print(tokenizing_case(args, shape), flush=True)
-        elif case == "priors":
-            print(priors_case(args, shape), flush=True)
-        elif case == "scaling":
-            print(scaling_case(args, shape), flush=True)
-        else:
-            print(training_case(args, case, shape), flush=True)
+        text = others[case](args, shape) if case in others else training_case(args, case, shape)
+        print(text, flush=True)
 
 
 if __name__ == "__main__":

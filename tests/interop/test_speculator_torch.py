@@ -14,7 +14,7 @@ def rms(x):
 
 
 def loss_of(arrays, states, tokens, scale_input):
-    """`states` is [row, position, width], and `tokens` starts with the one after each row's first."""
+    """`states` is [row, position, width], and `tokens` starts with each row's second."""
 
     def array(pattern, head):
         return next(arrays[n] for i in range(head, -1, -1) if (n := pattern.format(i)) in arrays)
