@@ -1,5 +1,5 @@
-# A kernel's source is the .cpp that includes kernels/kernel.hpp. It alone is compiled for the
-# compute nodes' processor, and once more by nvcc.
+# A kernel's source is the .cpp that includes kernels/kernel.hpp. It alone is compiled for each
+# vector width of the compute nodes, and once more by nvcc.
 file(GLOB candidates CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/*.cpp)
 set(kernel_sources)
 foreach(source ${candidates})
@@ -9,15 +9,29 @@ foreach(source ${candidates})
   endif()
 endforeach()
 
+function(compile_kernels_again target folder extension)
+  foreach(source ${kernel_sources})
+    cmake_path(GET source STEM name)
+    file(CONFIGURE OUTPUT ${folder}/${name}.${extension} CONTENT "#include \"${source}\"\n")
+    target_sources(${target} PRIVATE ${PROJECT_BINARY_DIR}/${folder}/${name}.${extension})
+  endforeach()
+endfunction()
+
 # Without errno and traps, loops over lanes vectorise.
-set(vector_options -march=${LLMTRAIN_CPU} -fno-math-errno -fno-trapping-math -ffp-contract=fast
-                   -fopenmp-simd)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND vector_options -mprefer-vector-width=512)
-endif()
+set(vector_options -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 warns about its own AVX-512 header.
   list(APPEND vector_options -Wno-uninitialized -Wno-maybe-uninitialized)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND vector_options -mprefer-vector-width=512)
+  if(LLMTRAIN_CPU STREQUAL "portable")
+    include(cmake/Avx512.cmake)
+    list(APPEND vector_options -march=x86-64-v3)
+  endif()
+endif()
+if(NOT LLMTRAIN_CPU STREQUAL "portable")
+  list(APPEND vector_options -march=${LLMTRAIN_CPU})
 endif()
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "${vector_options}")
 target_compile_definitions(llmtrain_device PRIVATE LLMTRAIN_CPU="${LLMTRAIN_CPU}")
@@ -43,11 +57,7 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 find_package(CUDAToolkit 12.0 REQUIRED)
 
-foreach(source ${kernel_sources})
-  cmake_path(GET source STEM name)
-  file(CONFIGURE OUTPUT cuda/${name}.cu CONTENT "#include \"${source}\"\n")
-  target_sources(llmtrain_kernels PRIVATE ${PROJECT_BINARY_DIR}/cuda/${name}.cu)
-endforeach()
+compile_kernels_again(llmtrain_kernels cuda cu)
 # fmt 9 turns constexpr off under nvcc, and then fails its own compile-time checks.
 target_compile_options(llmtrain_kernels PRIVATE
                        "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-DFMT_USE_CONSTEXPR=1>")

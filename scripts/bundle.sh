@@ -4,7 +4,7 @@
 #
 #   scripts/bundle.sh ARCHIVE.tar.xz [BUILD_FOLDER]
 #
-#   scripts/build.sh -DLLMTRAIN_CPU=x86-64-v3 && cmake --build build      here
+#   scripts/build.sh && cmake --build build                               here
 #   scripts/bundle.sh llmtrain.tar.xz
 #   tar -xf llmtrain.tar.xz && bundle/scripts/gpu-check.sh                on the host
 #
@@ -23,9 +23,6 @@ for program in "${programs[@]}"; do
   [[ -x $build/$program ]] || die "$build/$program does not exist; run cmake --build $build"
 done
 mpirun=$(command -v orterun) || die "only Open MPI 4 can be bundled, and its orterun is not in PATH"
-if [[ $("$build/llmtrain" --version) == *"(native)"* ]]; then
-  say "Warning: built for this processor alone; for another, set -DLLMTRAIN_CPU=x86-64-v3"
-fi
 
 system_packages xz-utils
 work=$(mktemp -d)

@@ -3,6 +3,8 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+# An installed copy may be read-only, or shared.
+[[ -e $root/CMakeLists.txt ]] || venv=${XDG_CACHE_HOME:-$HOME/.cache}/llmtrain/venv
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -47,7 +49,7 @@ refresh_package_lists() {
   as_root apt-get update -qq >&2 || say "Could not update every package list; going on"
 }
 
-# Brings .venv up to requirements/$1.txt.
+# Brings $venv up to requirements/$1.txt.
 python_packages() {
   if [[ ! -x $venv/bin/pip ]]; then
     system_packages python3-venv ca-certificates

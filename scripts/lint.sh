@@ -86,7 +86,7 @@ python_packages lint
 cmake -B build --log-level=WARNING >/dev/null # finds new source files
 
 mapfile -t sources < <(files '*.cpp' '*.hpp' '*.cu' '*.cuh')
-mapfile -t shell_scripts < <(files '*.sh' '*.sbatch' .ci/run)
+mapfile -t shell_scripts < <(files '*.sh' '*.bash' '*.sbatch' .ci/run)
 check clang-format clang-format-14 --dry-run --Werror "${sources[@]}"
 check "ruff check" "$venv/bin/ruff" check --quiet
 check "ruff format" "$venv/bin/ruff" format --quiet --diff

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
 
 
 class InputError(Exception):
@@ -15,16 +14,17 @@ class InputError(Exception):
 
 
 def require(requirements: str, *modules: str) -> None:
-    """Returns if `modules` can be imported; otherwise starts the script again in .venv.
+    """Returns if `modules` can be imported; otherwise starts the script again in the environment.
 
     `requirements` names the file under requirements/ that provides them.
     """
     if all(importlib.util.find_spec(module) for module in modules):
         return
     if os.environ.get("LLMTRAIN_RESTARTED_FOR") == requirements:
-        sys.exit(f"{VENV} lacks {' or '.join(modules)}; remove that folder and try again")
-    install = 'set -e; source "$0"; python_packages "$1"'
-    if subprocess.call(["bash", "-c", install, ROOT / "scripts/common.sh", requirements]) != 0:
-        sys.exit(f"could not install requirements/{requirements}.txt in {VENV}")
-    python = str(VENV / "bin/python")
+        sys.exit(f"{sys.prefix} lacks {' or '.join(modules)}; remove that folder and try again")
+    install = 'set -e; source "$0"; python_packages "$1"; printf %s "$venv/bin/python"'
+    command = ["bash", "-c", install, str(ROOT / "scripts/common.sh"), requirements]
+    python = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    if not python:
+        sys.exit(f"could not install requirements/{requirements}.txt")
     os.execve(python, [python, *sys.argv], {**os.environ, "LLMTRAIN_RESTARTED_FOR": requirements})

@@ -9,9 +9,7 @@ help_if_asked "$@"
 folder=$root/build-sanitize
 
 say "Building the unit tests with sanitizers in $folder"
-# Instrumented code takes far longer to compile at -O3 or with full debugging information.
-cmake -S "$root" -B "$folder" -G Ninja --log-level=WARNING -DLLMTRAIN_SANITIZE=ON \
-  -DLLMTRAIN_CUDA=OFF -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-O1 -g1"
+cmake -S "$root" --preset sanitize --log-level=WARNING
 build_targets "$folder" all
 
 # Open MPI's plug-ins leak, and once unloaded they have no name for a suppression to match.

@@ -5,6 +5,7 @@
 
 #include "app/command_line.hpp"
 #include "llmtrain/core/console.hpp"
+#include "llmtrain/device/host.hpp"
 #include "llmtrain/parallel/session.hpp"
 #include "llmtrain/parallel/stall_watch.hpp"
 #include "llmtrain/recipes/registry.hpp"
@@ -59,6 +60,7 @@ ExitStatus guarded(const Work& work, const Report& report) {
 }
 
 ExitStatus run(int argc, const char* const* argv) {
+  device::check_processor();
   const auto parsed = parse_command_line(argc, argv);
   if (const auto* text = std::get_if<std::string>(&parsed)) {
     print_line(*text);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <filesystem>
 #include <string_view>
 
 namespace llmtrain {
@@ -15,6 +16,13 @@ std::string shell_word(const std::string& word) {
   std::string quoted = "'";
   for (const char c : word) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
   return quoted + "'";
+}
+
+std::string script_command(const std::string& name) {
+  std::error_code unknown;
+  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", unknown);
+  const auto installed = program.parent_path().parent_path() / "share/llmtrain/scripts" / name;
+  return exists(installed, unknown) ? shell_word(installed) : "scripts/" + name;
 }
 
 }  // namespace llmtrain

@@ -8,6 +8,7 @@
 
 #include "data/piece_reader.hpp"
 #include "data/tasks/field_tag.hpp"
+#include "llmtrain/core/shell.hpp"
 
 namespace llmtrain::data {
 namespace {
@@ -61,9 +62,10 @@ class Record {
         (has("instruction") && has("output"))) {
       refuse(
           "the record is a conversation, which needs the model's chat template; run "
-          "`scripts/render_chat.py {} {} rendered.jsonl` and train on rendered.jsonl",
-          vocabulary.tokenizer.empty() ? "MODEL" : vocabulary.tokenizer.string(),
-          piece_.file->path.string());
+          "`{} {} {} rendered.jsonl` and train on rendered.jsonl",
+          script_command("render_chat.py"),
+          vocabulary.tokenizer.empty() ? "MODEL" : shell_word(vocabulary.tokenizer),
+          shell_word(piece_.file->path));
     }
     refuse(
         "the record has no '{}' (its fields: {}); give text, {} and {}, or {}, or name the fields "

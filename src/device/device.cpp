@@ -6,6 +6,7 @@
 
 #include "device/address.hpp"
 #include "llmtrain/core/console.hpp"
+#include "llmtrain/device/host.hpp"
 
 namespace llmtrain::device {
 namespace {
@@ -138,7 +139,7 @@ std::unique_ptr<Device> open_counter(Kind kind, int workers) {
 GpuSurvey survey_gpus() { return {{}, "this llmtrain was built without CUDA"}; }
 Index free_bytes(const Gpu& /*gpu*/) { return 0; }
 std::unique_ptr<Device> open_gpu(const Gpu& /*gpu*/) { fail("{}", survey_gpus().why_none); }
-std::string built_back_ends() { return "cpu (" LLMTRAIN_CPU ")"; }
+std::string built_back_ends() { return host_back_end(); }
 #endif
 
 }  // namespace llmtrain::device

@@ -7,7 +7,11 @@
 namespace llmtrain::device {
 inline namespace on_host {
 
+#ifdef LLMTRAIN_FOR_AVX512
+using Queue = Avx512Queue;
+#else
 using Queue = HostQueue;
+#endif
 
 /// The threads that work on one row: on the host, one.
 // NOLINTBEGIN(readability-convert-member-functions-to-static): kernels use it as the GPU's

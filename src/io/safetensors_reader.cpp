@@ -25,10 +25,9 @@ constexpr std::uint64_t most_header_bytes = 100'000'000;
 
 [[noreturn]] void refuse_pickle(const fs::path& file) {
   refuse(
-      "{}: the weights are a Python pickle, which is not read; run `scripts/convert.py {} "
-      "OUTPUT_FOLDER` and "
-      "name that folder",
-      file.string(), shell_word(file.string()));
+      "{}: the weights are a Python pickle, which is not read; run `{} {} OUTPUT_FOLDER` and name "
+      "that folder",
+      file.string(), script_command("convert.py"), shell_word(file.string()));
 }
 
 std::string read_bytes(const File& file, Range range) {

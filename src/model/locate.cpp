@@ -9,7 +9,7 @@ namespace llmtrain::model {
 namespace fs = std::filesystem;
 
 std::string how_to_fetch(const std::string& name) {
-  return "on a machine with a network, run: scripts/fetch.py " + name;
+  return fmt::format("on a machine with a network, run: {} {}", script_command("fetch.py"), name);
 }
 
 fs::path locate(const deck::Schema& schema, std::string_view key, const std::string& value,
@@ -19,8 +19,8 @@ fs::path locate(const deck::Schema& schema, std::string_view key, const std::str
     const fs::path extension = fs::path(value).extension();
     if (extension != ".bin" && extension != ".pt" && extension != ".pth") return value;
     schema.refuse(key, fmt::format("it is a Python pickle, which is not read; run "
-                                   "`scripts/convert.py {} OUTPUT_FOLDER` and name that folder",
-                                   shell_word(value)));
+                                   "`{} {} OUTPUT_FOLDER` and name that folder",
+                                   script_command("convert.py"), shell_word(value)));
   }
   if (const auto file = find_in_hub_cache(value, file_name)) return *file;
   if (!is_hub_name(value))

@@ -301,11 +301,11 @@ void Source::draw(ParameterId id, Range rows, std::span<float> values) const {
     std::ranges::fill(values, parameter.role == Role::gain ? 1 : 0);
     return;
   }
-  kernels::FillNormal{device::host_tensor(values, parameter.columns),
-                      static_cast<float>(initial_deviation(config_, parameter)),
-                      {seed_, Purpose::initial_weights, narrow<std::uint32_t>(id)},
-                      rows.begin}
-      .run(device::HostQueue{});
+  device::run_on_host(
+      kernels::FillNormal{device::host_tensor(values, parameter.columns),
+                          static_cast<float>(initial_deviation(config_, parameter)),
+                          {seed_, Purpose::initial_weights, narrow<std::uint32_t>(id)},
+                          rows.begin});
   const Index padding = config_.padding_token.value_or(-1);
   if (id == parameters_.token_embedding && padding >= rows.begin && padding < rows.end) {
     std::ranges::fill(values.subspan((padding - rows.begin) * parameter.columns, parameter.columns),

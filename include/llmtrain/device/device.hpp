@@ -181,7 +181,8 @@ class Device {
 #ifdef LLMTRAIN_WITH_CUDA
     if (const CudaQueue* queue = cuda_queue(Stream::compute)) return operation.run(*queue);
 #endif
-    if (kind_ == Kind::cpu) return operation.run(HostQueue{});
+    if (kind_ == Kind::cpu) return run_on_host(operation);
+    // So rehearsals also cover the narrow kernels, on a processor that has wide ones.
     defer([operation] { operation.run(HostQueue{}); });
   }
 

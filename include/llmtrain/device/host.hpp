@@ -2,11 +2,17 @@
 
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "llmtrain/core/tensor.hpp"
 
 namespace llmtrain::device {
+
+/// Fails if this processor cannot run the kernels, which it would otherwise die in.
+void check_processor();
+/// The instruction sets of the host's kernels, for --version.
+std::string host_back_end();
 
 /// The cores that this process may run on.
 std::vector<int> allowed_cores();

@@ -5,6 +5,7 @@
 #include "llmtrain/core/hash.hpp"
 #include "llmtrain/device/device.hpp"
 #include "llmtrain/device/gpu_sensors.hpp"
+#include "llmtrain/device/host.hpp"
 
 namespace llmtrain::device {
 
@@ -286,8 +287,8 @@ std::optional<std::string> pci_bus_id(const Device& device) {
 }
 
 std::string built_back_ends() {
-  return fmt::format("cpu (" LLMTRAIN_CPU "), cuda {}.{} (" LLMTRAIN_GPUS ")",
-                     CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  return fmt::format("{}, cuda {}.{} (" LLMTRAIN_GPUS ")", host_back_end(), CUDART_VERSION / 1000,
+                     CUDART_VERSION % 1000 / 10);
 }
 
 }  // namespace llmtrain::device

@@ -44,7 +44,7 @@ void multiply_widened(const Matmul& op) {
   const auto widened = [](const Tensor& tensor, std::vector<float>& copy, bool read) {
     copy.resize(tensor.elements());
     const Tensor wide = device::host_tensor(copy, tensor.columns);
-    if (read) Combine{.in = tensor, .out = wide}.run(device::HostQueue{});
+    if (read) device::run_on_host(Combine{.in = tensor, .out = wide});
     return wide;
   };
   Matmul wide = op;
@@ -55,10 +55,13 @@ void multiply_widened(const Matmul& op) {
   if (op.out.type == DType::f32) return multiply_fp32(wide);
   wide.out = widened(op.out, copies[2], op.accumulate);
   multiply_fp32(wide);
-  Combine{.in = wide.out, .out = op.out}.run(device::HostQueue{});
+  device::run_on_host(Combine{.in = wide.out, .out = op.out});
 }
 
 }  // namespace
+
+// oneDNN chooses its own instructions.
+void Matmul::run(const device::Avx512Queue& /*queue*/) const { run(device::HostQueue{}); }
 
 void Matmul::run(const device::HostQueue& queue) const {
   check_shapes();

@@ -47,8 +47,8 @@ model::RowReader fresh(const Selection& selection, const model::Source& base, st
     const RandomStream random{seed, Purpose::initial_adapters, narrow<std::uint32_t>(id)};
     if (parameter.place != model::Place::token_embedding)
       return draw_uniform(random, rows, parameter.columns, values);
-    kernels::FillNormal{device::host_tensor(values, parameter.columns), 1, random, rows.begin}.run(
-        device::HostQueue{});
+    device::run_on_host(
+        kernels::FillNormal{device::host_tensor(values, parameter.columns), 1, random, rows.begin});
   };
 }
 
