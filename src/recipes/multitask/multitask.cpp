@@ -1,43 +1,9 @@
 #include "recipes/multitask/multitask.hpp"
 
-#include "llmtrain/model/export.hpp"
-#include "llmtrain/train/master_weights.hpp"
+#include "llmtrain/train/full_training.hpp"
 
 namespace llmtrain::recipes::multitask {
 namespace {
-
-class MultitaskTraining final : public train::Recipe {
- public:
-  explicit MultitaskTraining(const train::Context& context)
-      : context_(context),
-        masters_(context, 1, /*may_alias=*/true, model::any_parameter, /*decays_vectors=*/true) {}
-
-  void load_frozen() override {}
-  void initialise(const data::TrainingRows& /*data*/) override { masters_.load_base(); }
-
-  train::Series update(const train::Update& update) override {
-    set_result_weights();
-    context_.network.accumulate(update, update.rows, context_.totals);
-    std::vector<train::Gradient> gradients;
-    for (const model::ParameterId id : masters_.ids())
-      gradients.push_back(
-          train::stored_gradient(context_.device, context_.network.own_gradient(id)));
-    context_.optimizer.step(update, gradients);
-    return {};
-  }
-
-  void set_result_weights() override { masters_.publish(model::any_parameter); }
-  [[nodiscard]] std::string result_name() const override { return "trained"; }
-
-  void export_to(const std::filesystem::path& folder) override {
-    model::export_model(folder, context_.base, masters_.reader(), context_.rank.reported_rows(),
-                        context_.ranks);
-  }
-
- private:
-  train::Context context_;
-  train::MasterWeights masters_;
-};
 
 void check_data(const data::DataOptions& options, const deck::Schema& schema) {
   const data::RecordFields usual;
@@ -116,7 +82,7 @@ class Definition final : public train::RecipeDefinition {
   [[nodiscard]] bool suits_muon() const override { return true; }
 
   [[nodiscard]] std::unique_ptr<train::Recipe> build(const train::Context& context) const override {
-    return std::make_unique<MultitaskTraining>(context);
+    return std::make_unique<train::FullTraining>(context, /*decays_vectors=*/true);
   }
 
  private:

@@ -1,70 +1,42 @@
 #include "recipes/pretrain/pretrain.hpp"
 
 #include "llmtrain/core/console.hpp"
-#include "llmtrain/model/export.hpp"
 #include "llmtrain/model/flops.hpp"
-#include "llmtrain/train/master_weights.hpp"
+#include "llmtrain/train/full_training.hpp"
 #include "llmtrain/train/sparse_base.hpp"
 #include "recipes/pretrain/default_schedule.hpp"
 
 namespace llmtrain::recipes::pretrain {
 namespace {
 
-using model::ParameterId;
-
 struct Options {
   bool keep_sparsity = true;
   std::optional<double> router_loss;
 };
 
-class Pretraining final : public train::Recipe {
+class Pretraining final : public train::FullTraining {
  public:
-  Pretraining(const train::Context& context, Options options)
-      : context_(context), options_(options), masters_(context, 1, /*may_alias=*/true) {}
+  Pretraining(const train::Context& context, bool keeps_sparsity)
+      : FullTraining(context, /*decays_vectors=*/false), keeps_sparsity_(keeps_sparsity) {}
 
   void load_frozen() override {
-    if (!context_.training || !options_.keep_sparsity) return;
-    sparse_ = train::find_sparse_matrices(context_.base, context_.ranks);
-    if (!sparse_.empty())
-      say("{} of the model's matrices are N:M sparse, and keep their zeros", sparse_.size());
-  }
-
-  void initialise(const data::TrainingRows& /*data*/) override { masters_.load_base(); }
-
-  train::Series update(const train::Update& update) override {
-    train::Network& network = context_.network;
-    set_result_weights();
-    network.accumulate(update, update.rows, context_.totals);
-    std::vector<train::Gradient> gradients;
-    for (ParameterId id = 0; id < context_.base.parameters().size(); ++id)
-      gradients.push_back(train::stored_gradient(context_.device, network.own_gradient(id)));
-    for (const ParameterId id : sparse_) gradients[id].keeps_zeros = true;
-    context_.optimizer.step(update, gradients);
-    return {};
+    if (!context().training || !keeps_sparsity_) return;
+    const auto sparse = train::find_sparse_matrices(context().base, context().ranks);
+    keep_zeros_of(sparse);
+    if (!sparse.empty())
+      say("{} of the model's matrices are N:M sparse, and keep their zeros", sparse.size());
   }
 
   [[nodiscard]] train::Series rates(double tokens_per_second, double peak) const override {
-    const auto parameters = static_cast<double>(context_.base.parameters().elements());
+    const auto parameters = static_cast<double>(context().base.parameters().elements());
     const double flops = model::conventional_flops_per_token(
-        context_.base.config(), context_.settings.data.seq_len.value());
+        context().base.config(), context().settings.data.seq_len.value());
     return {{"tflops", 6 * parameters * tokens_per_second / 1e12},
             {"mfu", flops * tokens_per_second / peak}};
   }
 
-  void set_result_weights() override { masters_.publish(model::any_parameter); }
-
-  [[nodiscard]] std::string result_name() const override { return "trained"; }
-
-  void export_to(const std::filesystem::path& folder) override {
-    model::export_model(folder, context_.base, masters_.reader(), context_.rank.reported_rows(),
-                        context_.ranks);
-  }
-
  private:
-  train::Context context_;
-  Options options_;
-  train::MasterWeights masters_;
-  std::vector<ParameterId> sparse_;
+  bool keeps_sparsity_;
 };
 
 class Definition final : public train::RecipeDefinition {
@@ -96,7 +68,7 @@ class Definition final : public train::RecipeDefinition {
   [[nodiscard]] bool suits_muon() const override { return true; }
 
   [[nodiscard]] std::unique_ptr<train::Recipe> build(const train::Context& context) const override {
-    return std::make_unique<Pretraining>(context, options_);
+    return std::make_unique<Pretraining>(context, options_.keep_sparsity);
   }
 
  private:
