@@ -2,14 +2,12 @@
 
 #include <cmath>
 
+#include "llmtrain/recipes/rounding.hpp"
 #include "recipes/maskllm/mask_learning.hpp"
 #include "recipes/maskllm/pruning.hpp"
 
 namespace llmtrain::recipes::maskllm {
 namespace {
-
-/// For an effective deck that people can read.
-double to_two_digits(double value) { return std::stod(fmt::format("{:.1e}", value)); }
 
 class Definition final : public train::RecipeDefinition {
  public:

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include <fmt/format.h>
+#include "llmtrain/recipes/rounding.hpp"
 
 namespace llmtrain::recipes::pretrain {
 namespace {
@@ -11,8 +11,7 @@ namespace {
 /// narrower models, whose small batches make a high rate risky.
 double peak_rate(Index width) {
   const double exponent = width < 768 ? 0.25 : std::log(2.0) / std::log(4096.0 / 768);
-  const double rate = 6e-4 * std::pow(768 / static_cast<double>(width), exponent);
-  return std::stod(fmt::format("{:.1e}", rate));  // for an effective deck that people can read
+  return to_two_digits(6e-4 * std::pow(768 / static_cast<double>(width), exponent));
 }
 
 }  // namespace
