@@ -44,9 +44,7 @@ Machine imagine(const Job& job, const Hypothesis& hypothesis) {
 void print_disk(const Job& job, const Plan& plan, const Machine& machine,
                 const data::SourceSurvey& sources) {
   const auto engine = Engine::counted(job, machine, plan, 0);
-  Index checkpoint = 0;
-  for (const StateArray& array : engine->optimizer.state())
-    checkpoint += array.shape.front() * array.values.columns * size_of(DType::f32);
+  const Index checkpoint = checkpoint_bytes(engine->optimizer.state());
   Index exported = 0;
   for (model::ParameterId id = 0; id < job.base().parameters().size(); ++id) {
     const model::Parameter& parameter = job.base().parameters()[id];

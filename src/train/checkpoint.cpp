@@ -1,5 +1,7 @@
 #include "train/checkpoint.hpp"
 
+#include <limits>
+
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -57,6 +59,17 @@ std::uint64_t hash_series(const std::vector<double>& values) {
 }
 
 }  // namespace
+
+Index checkpoint_bytes(const std::vector<StateArray>& state) {
+  Index bytes = 0;
+  for (const StateArray& array : state) bytes += array.shape.front() * row_bytes(array);
+  return bytes;
+}
+
+Index stated_step(const std::filesystem::path& file) {
+  constexpr Index any_version = std::numeric_limits<Index>::max();
+  return io::Hdf5Reader(file, format_name, any_version).integer_attribute("step");
+}
 
 CheckpointWriter::CheckpointWriter(const std::filesystem::path& file, const Identity& identity,
                                    const std::string& deck, const Position& position,

@@ -34,6 +34,13 @@ struct Position {
   std::string data;  ///< RunData::state()
 };
 
+/// What a checkpoint's file takes for the whole of these arrays, which it stores in fp32.
+Index checkpoint_bytes(const std::vector<StateArray>& state);
+
+/// The update that a checkpoint's file says it holds. Only CheckpointReader judges its version and
+/// its content.
+Index stated_step(const std::filesystem::path& file);
+
 /// One file, into which each rank writes its rows of the global arrays.
 class CheckpointWriter {
  public:

@@ -1,7 +1,5 @@
 #include "train/origin.hpp"
 
-#include <limits>
-
 #include <fmt/format.h>
 
 #include "llmtrain/core/console.hpp"
@@ -43,9 +41,7 @@ void check_apart(const Job& job) {
 
 Index step_in_file(const Job& job) {
   try {
-    // CheckpointReader judges the version.
-    return io::Hdf5Reader(source_of(job), "llmtrain checkpoint", std::numeric_limits<Index>::max())
-        .integer_attribute("step");
+    return stated_step(source_of(job));
   } catch (const Error& error) {
     refuse_damaged(job, error, "a branch needs an intact checkpoint");
   }

@@ -82,9 +82,8 @@ Saver::Saver(const Job& job, const Plan& plan, Engine& engine, const RunFolder& 
       engine_(engine),
       folder_(folder),
       ranks_(engine.rank.world()),
-      live_(rows_to_write(engine.optimizer)) {
-  for (const StateArray& array : live_)
-    bytes_ += array.shape.front() * array.values.columns * size_of(DType::f32);
+      live_(rows_to_write(engine.optimizer)),
+      bytes_(checkpoint_bytes(live_)) {
   if (plan.on_device.contains(snapshot_use) || plan.on_host.contains(snapshot_use))
     snapshot_ = live_;
   ranks_.agree([&] {

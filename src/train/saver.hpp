@@ -57,7 +57,7 @@ class Saver {
   const parallel::Communicator& ranks_;
   std::vector<StateArray> live_;      ///< the rows that this rank writes
   std::vector<StateArray> snapshot_;  ///< empty if there is no room
-  Index bytes_ = 0;
+  Index bytes_;
   std::optional<double> seconds_;
   std::future<void> pruning_;
   std::unique_ptr<Task> task_;
