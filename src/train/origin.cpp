@@ -4,6 +4,7 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/io/files.hpp"
+#include "llmtrain/train/start_files.hpp"
 #include "train/restart.hpp"
 
 namespace llmtrain::train {
@@ -113,7 +114,7 @@ void use_origin(const Job& job, const parallel::Communicator& ranks, const Check
 void copy_start_files(const Job& job, const RunFolder& folder,
                       const parallel::Communicator& ranks) {
   ranks.on_root([&] {
-    const std::string name = "prior.h5";
+    const std::string name = prior_file_name;
     if (!fs::exists(other_run(job) / name)) return;
     fs::copy_file(other_run(job) / name, io::partial_path(folder / name));
     io::publish(io::partial_path(folder / name), folder / name);

@@ -8,6 +8,7 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/gates.hpp"
 #include "llmtrain/kernels/sums.hpp"
+#include "llmtrain/train/start_files.hpp"
 #include "recipes/maskllm/mask_file.hpp"
 
 namespace llmtrain::recipes::maskllm {
@@ -119,7 +120,7 @@ void GateStart::set(const data::TrainingRows& data) {
 }
 
 std::filesystem::path GateStart::prior_file() const {
-  return std::filesystem::path(context_.settings.run.dir.value()) / "prior.h5";
+  return std::filesystem::path(context_.settings.run.dir.value()) / train::prior_file_name;
 }
 
 ChoiceReader GateStart::saved_prior() const {

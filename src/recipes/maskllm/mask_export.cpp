@@ -13,7 +13,7 @@ void export_mask(const std::filesystem::path& folder, const train::Context& cont
   model::export_model(folder, base, under_mask(base, options, weights, choices),
                       context.rank.reported_rows(), context.ranks);
 
-  MaskWriter mask(folder / "mask.h5", base, options, context.ranks);
+  MaskWriter mask(folder / mask_file_name, base, options, context.ranks);
   context.ranks.agree([&] {
     for (const model::ParameterId id : options.masked_ids()) {
       context.rank.sharding[id].own.reported.for_each_piece(
@@ -25,7 +25,7 @@ void export_mask(const std::filesystem::path& folder, const train::Context& cont
   if (!options.export_npz) return;
   context.ranks.on_root([&] {
     write_mask_npz(folder / "mask_compressed.npz", base, options,
-                   open_mask_file(folder / "mask.h5", base, options, {}));
+                   open_mask_file(folder / mask_file_name, base, options, {}));
   });
 }
 

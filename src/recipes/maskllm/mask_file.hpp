@@ -10,6 +10,9 @@
 
 namespace llmtrain::recipes::maskllm {
 
+/// In an export's folder.
+inline constexpr const char* mask_file_name = "mask.h5";
+
 class MaskWriter {
  public:
   /// Collective.

@@ -23,8 +23,8 @@ ChoiceReader open_mask(const std::filesystem::path& path, const model::Source& b
   try {
     ranks.agree([&] {
       read = is_npz ? open_mask_npz(path, base, options)
-                    : open_mask_file(is_directory(path) ? path / "mask.h5" : path, base, options,
-                                     fingerprint);
+                    : open_mask_file(is_directory(path) ? path / mask_file_name : path, base,
+                                     options, fingerprint);
       for (const model::ParameterId id : options.masked_ids()) {
         const model::Parameter& matrix = base.parameters()[id];
         ranks.share({0, matrix.rows})
