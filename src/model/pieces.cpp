@@ -115,4 +115,21 @@ void transpose(std::span<const float> matrix, Index columns, Range rows, std::sp
   });
 }
 
+void read_piece(const io::SafetensorsReader& file, const io::StoredTensor& tensor, Index first,
+                const Piece& piece, const Parameter& parameter, Range rows,
+                std::span<float> values) {
+  for (const Overlap& overlap : overlaps_of(piece, parameter, rows)) {
+    const auto part = values.subspan(overlap.first_in_rows, overlap.count);
+    if (!piece.transposed) {
+      file.read(tensor, first + overlap.first_in_piece, part);
+      continue;
+    }
+    std::vector<float> stored(piece.outputs.size() * parameter.columns);
+    file.read(tensor, first, stored);
+    const Index first_row = overlap.first_in_piece / parameter.columns;
+    transpose(stored, piece.outputs.size(),
+              {first_row, first_row + overlap.count / parameter.columns}, part);
+  }
+}
+
 }  // namespace llmtrain::model

@@ -1,7 +1,5 @@
 #include "llmtrain/model/source.hpp"
 
-#include <set>
-
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -12,10 +10,10 @@
 #include "llmtrain/kernels/elementwise.hpp"
 #include "model/config_reader.hpp"
 #include "model/cpmant.hpp"
-#include "model/families.hpp"
 #include "model/locate.hpp"
 #include "model/pieces.hpp"
 #include "model/source_tokenizer.hpp"
+#include "model/stored_tensors.hpp"
 
 namespace llmtrain::model {
 namespace {
@@ -40,52 +38,6 @@ std::optional<io::SafetensorsReader> open_weights(const ModelOptions& options,
   }
 }
 
-/// Files saved from the model without its head lack the family's prefix.
-const io::StoredTensor* find_tensor(const io::SafetensorsReader& weights, const Config& config,
-                                    const std::string& name) {
-  const std::string& prefix = family_of(config).tensors.prefix;
-  auto entry = weights.tensors().find(name);
-  if (entry == weights.tensors().end() && name.starts_with(prefix))
-    entry = weights.tensors().find(name.substr(prefix.size()));
-  return entry == weights.tensors().end() ? nullptr : &entry->second;
-}
-
-/// The first spelling of a piece that the files use, with its tensor; null if they use none.
-std::pair<const io::StoredTensor*, Spelling> find_piece(const io::SafetensorsReader& weights,
-                                                        const Config& config,
-                                                        const Parameter& parameter,
-                                                        const Piece& piece) {
-  for (const Spelling& spelling : spellings_of(config, parameter, piece)) {
-    if (const auto* tensor = find_tensor(weights, config, spelling.name)) return {tensor, spelling};
-  }
-  return {nullptr, {piece.name, piece.shape}};
-}
-
-const io::StoredTensor* find_table(const io::SafetensorsReader& weights, const Config& config,
-                                   Place place) {
-  const Parameter table{.role = Role::table, .place = place};
-  return find_piece(weights, config, table, pieces_of(config, table).front()).first;
-}
-
-/// Whether `a` holds the first rows of `b`.
-bool is_start_of(const io::SafetensorsReader& weights, const io::StoredTensor& a,
-                 const io::StoredTensor& b) {
-  if (a.shape.size() != 2 || b.shape.size() != 2 || !a.type || !b.type) return false;
-  if (a.shape[0] > b.shape[0] || a.shape[1] != b.shape[1]) return false;
-  bool same = true;
-  std::vector<float> of_a;
-  std::vector<float> of_b;
-  Range{0, a.bytes.size() / size_of(*a.type)}.for_each_piece(Index{1} << 20, [&](Range part) {
-    if (!same) return;
-    of_a.resize(part.size());
-    of_b.resize(part.size());
-    weights.read(a, part.begin, of_a);
-    weights.read(b, part.begin, of_b);
-    same = of_a == of_b;
-  });
-  return same;
-}
-
 Config effective_config(const ModelOptions& options, const ConfigFile& file,
                         const std::optional<io::SafetensorsReader>& weights) {
   Config config = read_config(file);
@@ -93,51 +45,9 @@ Config effective_config(const ModelOptions& options, const ConfigFile& file,
     config.dropout = {*rate, *rate, *rate};
     if (config.segments) std::swap(config.dropout.embedding, config.dropout.activation);
   }
-  if (weights && config.tied_head) {
-    // As Transformers does: a head that is stored and differs is not tied, whatever the flag says.
-    const auto* embedding = find_table(*weights, config, Place::token_embedding);
-    const auto* head = find_table(*weights, config, Place::head);
-    config.tied_head = embedding == nullptr || head == nullptr ||
-                       ((config.segments || head->shape == embedding->shape) &&
-                        is_start_of(*weights, *head, *embedding));
-  }
+  // As Transformers does: a head that is stored and differs is not tied, whatever the flag says.
+  if (weights && config.tied_head) config.tied_head = !stores_own_head(*weights, config);
   return config;
-}
-
-/// The first CPM-Ant keeps the prompts' rows in a tensor of their own.
-std::vector<Piece> stored_embedding(const io::SafetensorsReader& weights, const Config& config,
-                                    Piece tokens) {
-  const Range rows{config.text_vocabulary(), config.vocabulary};
-  const Piece prompts{
-      .name = "prompt_embedding.weight", .outputs = rows, .shape = {rows.size(), config.width}};
-  if (rows.empty() || find_tensor(weights, config, prompts.name) == nullptr) return {tokens};
-  tokens.outputs.end = tokens.shape.front() = rows.begin;
-  return {tokens, prompts};
-}
-
-/// Constants that older versions of Transformers saved among the weights.
-bool is_buffer(const std::string& name) {
-  return name == "bias" ||
-         std::ranges::any_of(std::array{".attn.bias", ".attn.masked_bias", ".attention.bias",
-                                        ".attention.masked_bias", ".transformer.bias",
-                                        ".rotary_emb.inv_freq", ".position_ids"},
-                             [&](const char* ending) { return ("." + name).ends_with(ending); });
-}
-
-DType checked_type(const io::StoredTensor& tensor, const std::vector<Index>& shape,
-                   const fs::path& config_file) {
-  if (tensor.shape != shape) {
-    refuse(
-        "{}: {} has shape [{}], but {} implies [{}]; use the configuration that belongs to these "
-        "weights",
-        tensor.file.string(), tensor.name, fmt::join(tensor.shape, ", "), config_file.string(),
-        fmt::join(shape, ", "));
-  }
-  if (!tensor.type) {
-    refuse("{}: {} holds {}; use weights in F32, F16 or BF16", tensor.file.string(), tensor.name,
-           tensor.type_name);
-  }
-  return *tensor.type;
 }
 
 double initial_deviation(const Config& config, const Parameter& parameter) {
@@ -198,60 +108,6 @@ Piece Source::head_piece() const {
   Piece piece = pieces_of(config_, head).front();
   piece.type = pieces_[parameters_.head].front().type;
   return piece;
-}
-
-void Source::match_piece(const io::SafetensorsReader& weights, ParameterId id, Piece piece,
-                         std::set<const io::StoredTensor*>& used) {
-  auto [tensor, spelling] = find_piece(weights, config_, parameters_[id], piece);
-  if (tensor == nullptr && id == parameters_.token_embedding && config_.tied_head)
-    tensor = find_table(weights, config_, Place::head);
-  if (tensor == nullptr) {
-    refuse("{}: the tensor {} is missing; fetch the model again, or correct its config.json",
-           weights.files().front().parent_path().string(), piece.name);
-  }
-  piece.type = checked_type(*tensor, spelling.shape, config_file_);
-  for (Piece& exported : pieces_[id]) {
-    if (exported.name == piece.name) exported.type = piece.type;
-  }
-  locations_[id].push_back({std::move(piece), tensor->name, spelling.first});
-  used.insert(tensor);
-}
-
-void Source::match_tensors(const io::SafetensorsReader& weights) {
-  std::set used{config_.tied_head ? find_table(weights, config_, Place::head) : nullptr};
-  for (const Piece& piece : dropped_pieces(config_))
-    used.insert(find_tensor(weights, config_, piece.name));
-  for (ParameterId id = 0; id < parameters_.size(); ++id) {
-    const bool is_embedding = id == parameters_.token_embedding;
-    for (const Piece& piece :
-         is_embedding ? stored_embedding(weights, config_, pieces_[id].front()) : pieces_[id])
-      match_piece(weights, id, piece, used);
-  }
-  for (const auto& [name, tensor] : weights.tensors()) {
-    if (used.contains(&tensor) || is_buffer(name)) continue;
-    refuse(
-        "{}: the tensor {} is no part of the model that {} describes; use the configuration that "
-        "belongs "
-        "to these weights",
-        tensor.file.string(), name, config_file_.string());
-  }
-}
-
-void read_piece(const io::SafetensorsReader& file, const io::StoredTensor& tensor, Index first,
-                const Piece& piece, const Parameter& parameter, Range rows,
-                std::span<float> values) {
-  for (const Overlap& overlap : overlaps_of(piece, parameter, rows)) {
-    const auto part = values.subspan(overlap.first_in_rows, overlap.count);
-    if (!piece.transposed) {
-      file.read(tensor, first + overlap.first_in_piece, part);
-      continue;
-    }
-    std::vector<float> stored(piece.outputs.size() * parameter.columns);
-    file.read(tensor, first, stored);
-    const Index first_row = overlap.first_in_piece / parameter.columns;
-    transpose(stored, piece.outputs.size(),
-              {first_row, first_row + overlap.count / parameter.columns}, part);
-  }
 }
 
 void Source::read(ParameterId id, Range rows, std::span<float> values) const {
