@@ -3,6 +3,7 @@
 #include "llmtrain/parallel/interruption.hpp"
 #include "llmtrain/parallel/session.hpp"
 #include "llmtrain/train/commands.hpp"
+#include "train/comparison.hpp"
 #include "train/node_use.hpp"
 #include "train/origin.hpp"
 #include "train/report.hpp"
@@ -119,7 +120,7 @@ class Training {
     }
     if (std::string cause = after_last_update(); !cause.empty()) return cause;
     parallel::set_activity("the closing comparison");
-    compare_with_baselines();
+    compare_with_baselines(*engine_, *data_, validation_);
     parallel::set_activity("the export");
     engine_->device->synchronize();  // weights may still be on their way between ranks
     folder_.publish_export(position_.step,
@@ -273,10 +274,6 @@ class Training {
                     saver_->seconds().has_value()});
   }
 
-  Score score(const data::ScoringRows& rows, std::optional<Index> limit, const std::string& label) {
-    return engine_->score(rows, std::min(rows.size(), limit.value_or(rows.size())), label);
-  }
-
   /// Returns why it was interrupted, if it was. The next launch then makes up for it.
   std::string validate(bool in_full) {
     position_.owes_validation = false;
@@ -284,9 +281,10 @@ class Training {
     parallel::set_activity(fmt::format("the validation after update {}", position_.step));
     engine_->recipe->set_result_weights();
     const Index periodic_rows = settings_.validation.batches * settings_.schedule.global_batch;
+    const Index rows = data_->valid->size();
     try {
-      validation_ =
-          score(*data_->valid, in_full ? std::nullopt : std::optional(periodic_rows), "validating");
+      validation_ = engine_->score(*data_->valid, in_full ? rows : std::min(rows, periodic_rows),
+                                   "validating");
     } catch (const parallel::Interrupted& stop) {
       position_.owes_validation = true;
       return stop.what();
@@ -328,28 +326,6 @@ class Training {
     world_.on_root([&] { position_.log.write(folder_ / "log.h5", plan_.layout); });
     stepper_->copy_log(position_.log);
     since_log_ = {};
-  }
-
-  /// The closing table: a row for each set of weights, a column for each held-out share.
-  void compare_with_baselines() {
-    Recipe& recipe = *engine_->recipe;
-    std::vector<Baseline> rows = recipe.baselines();
-    if (!data_->test && (!data_->valid || rows.empty())) return;
-    rows.push_back({recipe.result_name(), [&] { recipe.set_result_weights(); }});
-    std::string table = fmt::format("{:<24}", "held-out perplexity");
-    if (data_->valid) table += fmt::format("{:>14}", "validation");
-    if (data_->test) table += fmt::format("{:>14}", "test");
-    for (const Baseline& row : rows) {
-      row.set_weights();
-      table += fmt::format("\n  {:<22}", row.name);
-      const auto add = [&](const Score& result) {
-        table += fmt::format("{:>14.4f}", result.perplexity());
-      };
-      const std::string label = "scoring " + row.name;
-      if (data_->valid) add(&row == &rows.back() ? validation_ : score(*data_->valid, {}, label));
-      if (data_->test) add(score(*data_->test, {}, label));
-    }
-    print_line(table);
   }
 
   Job& job_;
