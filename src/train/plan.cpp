@@ -1,7 +1,6 @@
 #include "train/plan.hpp"
 
 #include <optional>
-#include <set>
 
 #include <fmt/format.h>
 
@@ -9,6 +8,7 @@
 #include "train/cost_model.hpp"
 #include "train/engine.hpp"
 #include "train/layouts.hpp"
+#include "train/plan_memory.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -16,13 +16,6 @@ namespace {
 using device::Memory;
 using device::total_bytes;
 using parallel::Layout;
-
-/// The buffers of oneDNN, MPI and HDF5, and rows on their way to or from a file.
-constexpr Index host_buffers = Index{96} << 20;
-/// Allowances for the CUDA context and its libraries, on the GPU and again on the host, and for the
-/// buffers of each NCCL communicator.
-constexpr Index gpu_overhead = Index{3} << 29;
-constexpr Index nccl_buffers = Index{1} << 29;
 
 /// A plan, as positions in the lists of what is allowed.
 struct Choice {
@@ -55,21 +48,6 @@ Plan plan_of(const Job& job, const Machine& machine, Use use, const Layout& layo
           {.values = pinned_from(2), .moments = pinned_from(1)},
           recompute_levels.at(choice.recompute),
           offload_levels.at(choice.offload)};
-}
-
-/// Stages in which the rank with the largest shares may need most: the first has most micro-batches
-/// in flight, and the last has the head.
-std::set<int> telling_stages(const Layout& layout) {
-  std::vector<Index> layers(layout.pipeline);
-  for (std::size_t chunk = 0; chunk < layout.chunks.size(); ++chunk)
-    layers[chunk % layers.size()] += layout.chunks[chunk];
-  std::set<int> stages{0, layout.pipeline - 1};
-  Index most = layers.front();
-  for (int stage = 1; stage < layout.pipeline; ++stage) {
-    if (layers[stage] > most) stages.insert(stage);
-    most = std::max(most, layers[stage]);
-  }
-  return stages;
 }
 
 class Planner {
@@ -115,7 +93,7 @@ class Planner {
   [[noreturn]] void refuse_job(const std::vector<Layout>& layouts) const {
     const int ranks = machine_.world.size();
     Plan leanest = leanest_of(layouts);
-    for (const int stage : telling_stages(leanest.layout)) count(leanest, stage);
+    count_memory(job_, machine_, leanest);
     const auto need = [](const device::BytesByUse& bytes, Index limit, const char* where) {
       return total_bytes(bytes) <= limit
                  ? ""
@@ -199,42 +177,9 @@ class Planner {
     return sizes;
   }
 
-  /// Records the memory of the stage's first rank, if that needs more than the plan has noted.
-  void count(Plan& plan, int stage) const {
-    const int ranks = plan.layout.ranks();
-    const auto engine = Engine::counted(job_, machine_, plan, stage * ranks / plan.layout.pipeline);
-    device::BytesByUse on_device = engine->device->bytes_by_use();
-    device::BytesByUse on_host;
-    on_device["libraries"] = machine_.gpu ? gpu_overhead + engine->grid->groups * nccl_buffers
-                                          : machine_.program_bytes + host_buffers;
-    for (const auto& [use, bytes] : engine->device->bytes_by_use(Memory::pinned))
-      (machine_.gpu ? on_host : on_device)[use] += bytes;
-    if (machine_.gpu)
-      on_host["libraries"] =
-          gpu_overhead + (machine_.uses_nccl || ranks == 1 ? 0 : largest_gradient());
-    if (total_bytes(on_device) > total_bytes(plan.on_device)) plan.on_device = on_device;
-    if (total_bytes(on_host) > total_bytes(plan.on_host)) plan.on_host = on_host;
-  }
-
-  /// Without NCCL, a whole matrix passes through the host.
-  [[nodiscard]] Index largest_gradient() const {
-    Index largest = 0;
-    for (const model::Parameter& parameter : job_.base().parameters().all)
-      largest = std::max(largest, parameter.rows * parameter.columns * size_of(DType::f32));
-    return largest;
-  }
-
-  [[nodiscard]] bool fits(const Plan& plan) const {
-    return total_bytes(plan.on_device) <= machine_.memory_bytes &&
-           total_bytes(plan.on_host) <= machine_.host_memory_bytes;
-  }
-
   bool try_to_fit(Plan& plan) const {
     if (costs_.least_bytes(plan) > static_cast<double>(machine_.memory_bytes)) return false;
-    return std::ranges::all_of(telling_stages(plan.layout), [&](int stage) {
-      count(plan, stage);
-      return fits(plan);
-    });
+    return count_while_it_fits(job_, machine_, plan);
   }
 
   /// Only roughly, since no plan is counted.
@@ -261,7 +206,7 @@ class Planner {
     std::vector<std::string> remedies;
     if (Plan halved = leanest; settings_.optimizer.moments == "fp32") {
       for (auto* bytes : {&halved.on_device, &halved.on_host}) (*bytes)["moments"] /= 2;
-      if (fits(halved)) remedies.emplace_back("with optimizer.moments = 'bf16'");
+      if (fits(machine_, halved)) remedies.emplace_back("with optimizer.moments = 'bf16'");
     }
     for (int more = 2 * ranks; more <= 4096; more *= 2) {
       if (Plan plan = leanest_of(layouts_on(more).all()); !try_to_fit(plan)) continue;
