@@ -1,5 +1,4 @@
 #include "llmtrain/kernels/cross_entropy.hpp"
-#include "llmtrain/kernels/elementwise.hpp"
 #include "llmtrain/kernels/gather.hpp"
 #include "llmtrain/kernels/matmul.hpp"
 #include "llmtrain/model/decoder.hpp"

@@ -6,9 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "llmtrain/core/clock.hpp"
 #include "llmtrain/parallel/layout.hpp"
-#include "llmtrain/train/recipe.hpp"
+#include "llmtrain/train/totals.hpp"
 
 namespace llmtrain::train {
 

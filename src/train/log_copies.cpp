@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
+#include "llmtrain/core/clock.hpp"
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/parallel/session.hpp"
 #include "train/event_file.hpp"

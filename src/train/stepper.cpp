@@ -2,10 +2,12 @@
 
 #include <cmath>
 
+#include "llmtrain/core/clock.hpp"
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"
 #include "train/by_rank.hpp"
 #include "train/faults.hpp"
+#include "train/gpu_readings.hpp"
 #include "train/loss_scale.hpp"
 #include "train/report.hpp"
 

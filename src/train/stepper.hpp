@@ -4,9 +4,9 @@
 #include <limits>
 #include <vector>
 
+#include "llmtrain/device/gpu_sensors.hpp"
 #include "train/checkpoint.hpp"
 #include "train/engine.hpp"
-#include "train/gpu_readings.hpp"
 #include "train/log_copies.hpp"
 #include "train/profile.hpp"
 #include "train/run_data.hpp"
