@@ -29,7 +29,8 @@ class Definition final : public train::RecipeDefinition {
 
   void check_start(const model::Source& base, const deck::Schema& schema,
                    const parallel::Communicator& ranks) const override {
-    if (!trained_on_ || options_.allow_other_base || trained_on_->fingerprint == base.fingerprint(ranks))
+    if (!trained_on_ || options_.allow_other_base ||
+        trained_on_->fingerprint == base.fingerprint(ranks))
       return;
     schema.refuse("speculator.from",
                   fmt::format("it was trained on {} ({}), and this base is {} ({}); use that "
