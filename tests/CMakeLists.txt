@@ -43,3 +43,7 @@ foreach(layer kernels model)
   add_test(NAME ${layer}_rehearsed COMMAND ${layer}_tests)
   set_tests_properties(${layer}_rehearsed PROPERTIES ENVIRONMENT LLMTRAIN_TEST_DEVICE=late)
 endforeach()
+
+# A rank that fails alone leaves the others waiting.
+get_property(all_tests DIRECTORY PROPERTY TESTS)
+set_tests_properties(${all_tests} PROPERTIES TIMEOUT 300)

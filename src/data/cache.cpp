@@ -137,13 +137,16 @@ fs::path DatasetCache::find_or_make(const Source& source) {
   std::optional<io::Lock> lock;
   const auto clear_away = [&] {
     lock.reset();
-    std::error_code ignored;
-    if (ranks_.is_root()) fs::remove_all(workshop_path(folder_, fingerprint), ignored);
+    if (!ranks_.is_root()) return;
+    std::error_code error;
+    do {  // another job may be removing it too
+      fs::remove_all(workshop_path(folder_, fingerprint), error);
+    } while (error == std::errc::no_such_file_or_directory);
   };
   try {
     if (claim(source, fingerprint, lock)) make(source, encoding, fingerprint, stamp.hash);
   } catch (const Error& error) {
-    // Where locks do not hold, a job that finishes first removes the parts under this one.
+    // A job that finishes first removes the folder under this one.
     const bool was_overtaken = has(fingerprint);
     // After any other error the parts are good for the next attempt.
     if (error.status() == ExitStatus::bad_input && !was_overtaken) clear_away();

@@ -51,7 +51,10 @@ EnlargedTokenizer::EnlargedTokenizer(const fs::path& original,
                                      const deck::Schema& schema) {
   if (!fs::exists(original)) schema.refuse(key, "the model has no tokenizer; set model.tokenizer");
   new_ids_.begin = new_ids_.end = data::Tokenizer(original).vocabulary_size();
-  auto root = nlohmann::json::parse(io::read_file(original, largest_file));
+  auto root = nlohmann::json::parse(io::read_file(original, largest_file), nullptr,
+                                    /*allow_exceptions=*/false);
+  if (!root.is_object())
+    schema.refuse(key, "they need a tokenizer.json; to a vocabulary file, add them as lines");
   nlohmann::json& added = root["added_tokens"];
   for (const std::string& token : tokens) {
     if (token.empty()) schema.refuse(key, "a token cannot be empty; remove it");

@@ -238,15 +238,17 @@ void Communicator::exchange(std::span<const Message> sent,
 }
 
 void Communicator::agree(const std::function<void()>& work) const {
-  if (size_ == 1) return work();
   std::string report;  // the exit status as one byte, then the message
   try {
     work();
   } catch (const Error& error) {
+    if (size_ == 1) throw;
     report = static_cast<char>(error.status()) + std::string(error.what());
   } catch (const std::exception& error) {
+    if (size_ == 1) throw Error(ExitStatus::failed, error.what());
     report = static_cast<char>(ExitStatus::failed) + std::string(error.what());
   }
+  if (size_ == 1) return;
   if (!report.empty() && static_cast<ExitStatus>(report.front()) == ExitStatus::failed) {
     report += fmt::format(" (rank {} on {})", world().rank(), host_name());
   }

@@ -90,12 +90,15 @@ CostModel::CostModel(const Job& job, const Speeds& speeds, int ranks_per_node, U
   block_parameters_ = parameters.blocks.front().ids.size();
   for (const model::Parameter& parameter : parameters.all) {
     const double elements = real(parameter.rows * parameter.columns);
-    if (parameter.layer == 0) (parameter.expert ? expert_elements_ : dense_elements_) += elements;
+    // Of the mean layer, since a model may drop sub-blocks.
+    if (parameter.layer)
+      (parameter.expert ? expert_elements_ : dense_elements_) += elements / real(config_.layers);
     if (!parameter.layer) table_elements_ += elements;
     if (trains_ && objective.needs_gradient(parameter))
       (parameter.layer ? trained_block_share_ : trained_table_elements_) += elements;
   }
-  trained_block_share_ /= real(config_.layers) * (dense_elements_ + expert_elements_);
+  trained_block_share_ /=
+      std::max(1.0, real(config_.layers) * (dense_elements_ + expert_elements_));
 }
 
 /// One plan's arithmetic. Times are of one micro-batch unless they are said to be an update's.

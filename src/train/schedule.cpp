@@ -29,7 +29,7 @@ void ScheduleOptions::declare(deck::Schema& schema) {
   schema.key("schedule.global_batch", global_batch)
       .at_least(1)
       .at_most(1e9)
-      .derived_default("by the model's size for maskllm, 8 for lora, otherwise 256")
+      .derived_default("by the model's size for maskllm, 8 for lora and speculator, otherwise 256")
       .help("Rows per update, over all ranks.");
   schema.key("schedule.micro_batch", micro_batch)
       .at_least(1)

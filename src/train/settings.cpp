@@ -98,7 +98,9 @@ void OptimizerOptions::declare(deck::Schema& schema) {
       .help("Added to the root of the mean squared gradient.");
   schema.key("optimizer.weight_decay", weight_decay)
       .at_least(0)
-      .help("Decoupled decay of matrices, embeddings and gates; never of gains or biases.");
+      .help(
+          "Decoupled decay of matrices, embeddings and gates. Gains and biases decay only in the "
+          "speculator and multitask recipes.");
   schema.key("optimizer.clip", clip)
       .at_least(0)
       .help("The largest global gradient norm; 0 turns clipping off.");
