@@ -119,15 +119,15 @@ def test_the_effective_deck_reproduces_the_run(each_job, source):
 
 @pytest.mark.parametrize("deck", sorted(ROOT.glob("inputs/*.in")), ids=lambda deck: deck.name)
 def test_the_project_s_decks_are_valid(job, deck):
-    # Their models and texts are not here; a deck's keys are checked all the same.
-    text = deck.read_text()
-    if "family" in text:
+    # Hub models and texts are not here; a deck's keys are checked all the same.
+    if "tokenizer" in deck.read_text():
         stand_ins = [f"model.tokenizer={TOKENIZERS / 'byte-level'}"]
     else:
         model = describe_model(
             job.folder / "model", tokenizer="byte-level", max_position_embeddings=2**17
         )
         stand_ins = [f"model.path={model}", "model.init=random"]
+    (job.folder / "inputs").symlink_to(ROOT / "inputs")
     stand_ins += ["data.files=train.jsonl,valid.jsonl", "data.valid_files="]
     job.call("check", *stand_ins, "--gpu-gib", 80, "--ranks", 8, deck=deck)
 

@@ -234,8 +234,8 @@ def run_recipe(benches):
 
 def run_dir(benches):
     for bench in benches.values():
-        bench.job.train("schedule.steps=0")
-        bench.job.train("schedule.steps=0", "run.dir=some/where")
+        bench.job.train()
+        bench.job.train("run.dir=some/where")
         exports = set(bench.job.folder.glob("*/*/export"))
         assert exports == {bench.job.folder / run / "export" for run in ("runs/job", "some/where")}
 
@@ -264,7 +264,7 @@ def run_deterministic(benches):
     shape = [f"model.path={ROOT}/inputs/shapes/smollm2-135m.json", "model.init=random"]
     on_gpu = [*shape, "data.seq_len=2048", "run.device=auto", "--gpu-gib", 80]
     workspace = printed(r"workspace [\d.]+ \w+")
-    for bench in benches.values():
+    for bench in (benches[name] for name in MODEL_RECIPES):  # whose gradients pass attention
         fast, exact = (bench.job.call("check", *on_gpu, f"run.deterministic={on}") for on in "FT")
         assert workspace(exact) != workspace(fast)
 
@@ -301,6 +301,7 @@ ELSEWHERE = {
     "speculator.stage2_micro_batch speculator.temperature speculator.top_k speculator.top_p",
     "test_layouts.py": "parallel.tensor parallel.pipeline parallel.context parallel.expert "
     "parallel.interleave parallel.stage_layers parallel.shard parallel.shard_degree",
+    "test_multitask.py": "multitask.tasks",
     "test_log_formats.py": "log.json_lines log.tensorboard",
     "test_monitoring.py": "log.tensors_every log.profile_at log.profile_updates log.profile_ranks "
     "optimizer.nonfinite_limit",
@@ -338,7 +339,8 @@ def test_every_key_and_recipe_has_a_case():
     assert sorted(keys) == sorted([*CASES, *SCENARIOS, *elsewhere])
     for key, file in elsewhere.items():
         assert key.split(".")[1] in (ROOT / "tests/app" / file).read_text()
-    assert re.findall(r"'(\w+)'", re.search(r"run\.recipe \([^)]*", reference)[0]) == RECIPES
+    recipes = re.findall(r"'(\w+)'", re.search(r"run\.recipe \([^)]*", reference)[0])
+    assert recipes == [*RECIPES, "multitask"]  # which has a model and data of its own
 
 
 def test_a_constant_rate_is_constant(benches):
