@@ -70,4 +70,5 @@ idle || { cat "$dir/daemons.log" >&2; exit 1; }
 # The nodes share one host and few cores: talk over loopback and yield while waiting.
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo
 export OMPI_MCA_mpi_yield_when_idle=1 PMIX_MCA_gds=hash
+export SLURM_PMIX_FENCE=ring # as in jobs/site.sh
 "$@"
