@@ -30,7 +30,7 @@ from project import ROOT
 STAGE_SECONDS = 465
 STOPPED_EARLY = 75
 MOCK_DECK = "&model init = 'random' /\n&data mock = T /\n"
-MPIRUN_OPTIONS = ["--quiet", "--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
+MPIRUN_OPTIONS = ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
 
 # Heads of 64 and widths that are multiples of 16 take the same fused paths as a real model.
 SMALL_SIZES = {

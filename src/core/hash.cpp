@@ -1,6 +1,6 @@
 #include "llmtrain/core/hash.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xxhash.h>
 
 namespace llmtrain {

@@ -50,7 +50,7 @@ BlendedRows::BlendedRows(std::shared_ptr<const TokenStream> stream, Index seq_le
                          Index least_tokens, std::vector<BlendPart> parts, DocumentRules documents)
     : stream_(std::move(stream)),
       seq_len_(seq_len),
-      parts_(parts.empty() ? std::vector{BlendPart{.tokens = {0, stream_->size()}}}
+      parts_(parts.empty() ? std::vector(1, BlendPart{.tokens = {0, stream_->size()}})
                            : std::move(parts)),
       documents_(documents),
       blend_(blend_of(parts_)) {

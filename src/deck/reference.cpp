@@ -1,6 +1,6 @@
 #include "llmtrain/deck/reference.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "deck/text.hpp"
 

@@ -1,6 +1,6 @@
 #include "llmtrain/model/sizes.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/data/tokenizer.hpp"
 #include "llmtrain/io/json.hpp"

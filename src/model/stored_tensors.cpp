@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/model/source.hpp"
 #include "model/families.hpp"

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <ctime>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <pthread.h>
 
 #include "llmtrain/core/clock.hpp"

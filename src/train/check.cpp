@@ -1,7 +1,7 @@
 #include <limits>
 #include <numeric>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/device/host.hpp"

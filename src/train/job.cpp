@@ -1,6 +1,6 @@
 #include "llmtrain/train/job.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/deck/nearest.hpp"
 #include "llmtrain/model/flops.hpp"

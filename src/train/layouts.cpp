@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/model/slice.hpp"
 #include "train/cost_model.hpp"

@@ -1,6 +1,6 @@
 #include "train/origin.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/io/files.hpp"

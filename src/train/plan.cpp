@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/core/console.hpp"
 #include "train/cost_model.hpp"

@@ -1,6 +1,6 @@
 #include "train/report.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/core/console.hpp"
 

@@ -1,6 +1,6 @@
 #include "train/restart.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"

@@ -1,6 +1,6 @@
 // The commands that work on what a run has saved, or on its data alone.
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/parallel/activity.hpp"

@@ -47,9 +47,11 @@ LOCAL_RANKS = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "OMPI_MCA_orte_execute_quiet": "1",  # Open MPI 5 has the next in its place
+    "PRTE_MCA_prte_execute_quiet": "1",
     "OMP_WAIT_POLICY": "passive",
 }
-MPIRUN = ["mpirun", "--quiet", "--oversubscribe", "--bind-to", "none"]
+MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none"]
 # For a limit on the size of files, which would also hit those behind MPI's shared memory.
 WITHOUT_SHARED_MEMORY = {
     "OMPI_MCA_btl": "self,tcp",

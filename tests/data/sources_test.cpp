@@ -1,5 +1,7 @@
 #include <random>
 
+#include <fmt/ranges.h>
+
 #include "data/corpus_fixture.hpp"
 #include "data/dataset.hpp"
 #include "io/compress.hpp"

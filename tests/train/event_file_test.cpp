@@ -1,6 +1,6 @@
 #include "train/event_file.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <gtest/gtest.h>
 
 namespace llmtrain::train {

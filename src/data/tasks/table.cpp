@@ -4,7 +4,7 @@
 #include <array>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "data/source.hpp"
@@ -57,7 +57,7 @@ struct Value {
   }
 
   void check_keys(std::initializer_list<std::string_view> known) const {
-    const std::string all = fmt::format("{}", fmt::join(known, ", "));
+    const std::string all = fmt::format("{}", fmt::join(known.begin(), known.end(), ", "));
     if (!json.is_object()) reject("expected an object with some of " + all);
     for (const auto& item : json.items()) {
       if (std::ranges::count(known, item.key()) == 0)

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "recipes/lora/peft_config.hpp"
 #include "recipes/lora/start.hpp"

@@ -1,6 +1,6 @@
 #include "recipes/lora/selection.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/train/sparse_base.hpp"
 

@@ -3,7 +3,7 @@
 #include <limits>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "llmtrain/io/files.hpp"
 #include "llmtrain/io/json.hpp"
