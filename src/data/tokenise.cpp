@@ -160,6 +160,7 @@ std::vector<Index> part_borders(const Source& source, Index threads) {
 
 std::vector<Range> gaps_between(const std::vector<Range>& parts, Index positions) {
   std::vector<Range> gaps;
+  gaps.reserve(parts.size() + 1);
   Index end = 0;
   for (const Range part : parts) gaps.push_back({std::exchange(end, part.end), part.begin});
   gaps.push_back({end, positions});

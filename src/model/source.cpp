@@ -33,6 +33,11 @@ std::optional<io::SafetensorsReader> open_weights(const ModelOptions& options,
   try {
     return io::SafetensorsReader(folder);
   } catch (const Error& error) {
+    if (exists(folder / "adapter_config.json")) {
+      schema.refuse("model.path",
+                    "it holds a LoRA adapter and no model; name its merged/ folder, which "
+                    "`llmtrain export DECK lora.merge=T` writes, or give it as lora.adapter");
+    }
     if (fs::exists(options.path)) throw;
     refuse("{} ({})", error.what(), how_to_fetch(options.path));
   }

@@ -321,6 +321,7 @@ def test_what_cannot_be_trained_is_refused(tmp_path, family, keys, naming):
 def test_an_adapter_that_would_not_come_in_whole_is_refused(job):
     export = job.train("lora.targets=q_proj,v_proj", into="first").export
     folder = shutil.copytree(export, job.folder / "adapter")
+    job.refused("model.path=adapter", command="check", naming=["a LoRA adapter", "merged/"])
     job.set({"lora.adapter": folder})
 
     def refused(*keys, naming):

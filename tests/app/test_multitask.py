@@ -81,6 +81,13 @@ def test_weights_set_the_share_of_rows(job):
     assert shares("data.files=train.jsonl,own.jsonl", "data.weights=1,1")["copy"] == 75
 
 
+def test_a_task_that_no_record_fits_is_pointed_out(job):
+    segments = [{"field": "english"}, {"field": "chinese", "predict": "all"}]
+    for records, is_noted in (("mt", False), ("MT", True)):
+        write_tasks(job, {"own": {"prompt": 3, "records": records, "segments": segments}})
+        assert ("the task own gets no rows" in job.call("prepare").stdout) == is_noted
+
+
 def test_ids_rename_tasks_and_change_no_training(job):
     expected = job.train(into="plain")
     write_tasks(job, {"causal": 1, "masked": 0})

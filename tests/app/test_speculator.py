@@ -108,6 +108,7 @@ def test_validation_scores_every_target_and_measures_acceptance(job):
     losses, _ = speculator.judge(states[:-1], np.append(ids[1:], [0] * HEADS))
     expected = [losses[head, : len(ids) - 2 - head].mean() for head in range(HEADS)]
     np.testing.assert_allclose(series(run, "valid", "loss"), expected, rtol=1e-5)
+    assert run.log()["valid/perplexity"][-1] == pytest.approx(np.exp(np.mean(expected)), rel=1e-4)
     figures = job.call("eval").figures()
     assert figures["loss"] == pytest.approx(sum(expected), rel=1e-5)
     assert figures["tokens"] == len(ids) - 2

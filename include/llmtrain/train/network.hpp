@@ -16,9 +16,10 @@ namespace llmtrain::train {
 struct Score {
   double loss = 0;
   Index tokens = 0;
-  Series metrics;  ///< by task, or if the objective counts predictions
+  Series metrics;   ///< by task, or if the objective counts predictions
+  Index heads = 1;  ///< whose losses `loss` adds up
 
-  [[nodiscard]] double perplexity() const { return std::exp(loss); }
+  [[nodiscard]] double perplexity() const { return std::exp(loss / static_cast<double>(heads)); }
 };
 
 /// What a network is differentiated for.

@@ -247,6 +247,7 @@ const TaskExamples& TaskSource::examples(const TaskTable& table, const Rules& ru
     return std::tuple{task->is_built_in, -std::ssize(task->segments), task->key};
   });
   std::vector<std::string> keys;
+  keys.reserve(tasks.size());
   for (const Task* task : tasks) keys.push_back(fmt::format("{} {}", task->is_built_in, task->key));
   if (keys == task_keys_) return examples_;
 

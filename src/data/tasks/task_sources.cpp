@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "data/split.hpp"
+#include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"
 
 namespace llmtrain::data {
@@ -158,6 +159,15 @@ TaskSources::Mixes TaskSources::mix(const TaskTable& table) {
   }
   for (const Task& task : table.tasks) {
     if (task.is_reported) mixes.train.reported.push_back(task.name);
+    const auto is_of_task = [&](const Mix::Entry& entry) {
+      return entry.part->task.key == task.key;
+    };
+    if (!task.is_built_in && task.weight > 0 && need_ == Need::everything &&
+        std::ranges::none_of(mixes.train.entries, is_of_task)) {
+      say("note: the task {} gets no rows; no record in use has its fields, with the task \"{}\" "
+          "or none",
+          task.name, task.records);
+    }
   }
   mixes.valid.reported = mixes.test.reported = mixes.train.reported;
   check(mixes);

@@ -99,7 +99,7 @@ class Training final : public train::Recipe {
     const std::vector<double> hits = sums_of(Losses::hits);
     std::vector<Index> targets = losses_->targets();
     context_.ranks.sum(targets);
-    train::Score score{.tokens = targets.front()};
+    train::Score score{.tokens = targets.front(), .heads = options_.heads};
     for (Index head = 0; head < options_.heads; ++head) {
       const auto count = static_cast<double>(std::max<Index>(1, targets[head]));
       score.loss += losses[head] / count;
