@@ -36,7 +36,7 @@ void print_node_use(const Machine& machine) {
   const parallel::Communicator node = world.same_node();
   const std::vector<Index> identities = node.gather_all(machine.gpu ? machine.gpu->identity : 0);
   const Index gpus = machine.gpu ? std::ssize(std::set(identities.begin(), identities.end())) : 0;
-  const Index threads = node.sum_of<Index>(machine.threads);
+  const auto threads = node.sum_of<Index>(machine.threads);
   const Index granted_gpus =
       node.max_of(std::max<Index>(count_in("SLURM_GPUS_ON_NODE"), machine.visible_gpus));
   const Index cores = node.max_of(cores_on_offer(under_slurm));

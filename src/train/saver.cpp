@@ -121,6 +121,7 @@ void Saver::start(const Identity& identity, const Position& position,
   wait_for_pruning();  // or the disk might hold one more than the plan says
   folder_.check_claim();
   const Stopwatch clock;
+  // NOLINTNEXTLINE(modernize-make-unique): that would have to move the writer
   task_.reset(new Task{{folder_.checkpoint(position.step), identity, job_.schema().effective_deck(),
                         position, arrays, job_.settings().checkpoint.stripe_mib << 20, ranks_},
                        position.step,

@@ -22,7 +22,7 @@ class Cache : public test::InEachType {
   /// Stores keys for tokens at these positions, and returns what the later calls need.
   KeyCache store(const std::vector<std::int32_t>& positions) {
     const Index count = std::ssize(positions);
-    const StoreKeys stored{{slots_, key_heads, head_size, put_integers(positions), count},
+    const StoreKeys stored{{memory, key_heads, head_size, put_integers(positions), count},
                            random(count, key_heads * head_size, type()),
                            random(count, key_heads * head_size, type())};
     device->run(stored);
@@ -34,36 +34,45 @@ class Cache : public test::InEachType {
   }
 
   /// `seen` has, for each token, the numbers of all tokens fed so far that it should attend to.
-  void expect_attention(const KeyCache& cache, const std::vector<std::int32_t>& ancestors, Index window,
-                        const std::vector<std::vector<Index>>& seen) {
-    const AttendToCache op{cache, random(cache.run, heads * head_size, type()), put_integers(ancestors).reshaped(cache.run, 2),
-                           window, scale, empty(cache.run * heads, slots), empty(cache.run, heads * head_size, type())};
+  void expect_attention(const KeyCache& cache, const std::vector<std::int32_t>& ancestors,
+                        Index window, const std::vector<std::vector<Index>>& seen) {
+    const AttendToCache op{cache,
+                           random(cache.run, heads * head_size, type()),
+                           put_integers(ancestors).reshaped(cache.run, 2),
+                           window,
+                           scale,
+                           empty(cache.run * heads, slots),
+                           empty(cache.run, heads * head_size, type())};
     device->run(op);
     const Matrix queries = get(op.queries);
     Matrix expected{queries.rows, queries.columns};
     for (Index token = 0; token < cache.run; ++token) {
-      for (Index head = 0; head < heads; ++head) attend(queries, token, head, seen[token], expected);
+      for (Index head = 0; head < heads; ++head)
+        attend(queries, token, head, seen[token], expected);
     }
     EXPECT_LT(error(op.out, expected), tolerance());
   }
 
-  Tensor slots_ = put({2 * key_heads, slots * head_size}, type());
+  Tensor memory = put({2 * key_heads, slots* head_size}, type());
 
  private:
-  void attend(const Matrix& queries, Index token, Index head, const std::vector<Index>& seen, Matrix& out) const {
+  void attend(const Matrix& queries, Index token, Index head, const std::vector<Index>& seen,
+              Matrix& out) const {
     const Index column = head / (heads / key_heads) * head_size;
     double total = 0;
     for (const Index other : seen) {
       double score = 0;
-      for (Index d = 0; d < head_size; ++d) score += queries(token, head * head_size + d) * keys_(other, column + d);
+      for (Index d = 0; d < head_size; ++d)
+        score += queries(token, head * head_size + d) * keys_(other, column + d);
       total += std::exp(scale * score);
-      for (Index d = 0; d < head_size; ++d) out(token, head * head_size + d) += std::exp(scale * score) * values_(other, column + d);
+      for (Index d = 0; d < head_size; ++d)
+        out(token, head * head_size + d) += std::exp(scale * score) * values_(other, column + d);
     }
     for (Index d = 0; d < head_size; ++d) out(token, head * head_size + d) /= total;
   }
 
-  Matrix keys_{0, key_heads * head_size};
-  Matrix values_{0, key_heads * head_size};
+  Matrix keys_{0, key_heads* head_size};
+  Matrix values_{0, key_heads* head_size};
 };
 LLMTRAIN_IN_EACH_TYPE(Cache);
 
@@ -92,7 +101,7 @@ TEST_P(Cache, ANodeSeesTheTextAndItsAncestorsAndAKeptPathBecomesText) {
     expect_attention(tree, ancestors, window, recent);
   }
 
-  device->run(KeepSlots{slots_, head_size, cached, put_integers({0, 3, 11, 35})});
+  device->run(KeepSlots{memory, head_size, cached, put_integers({0, 3, 11, 35})});
   paths[35].push_back(cached + 40);
   expect_attention(store({cached + 4}), {1, 0}, 0, {paths[35]});
 }

@@ -58,7 +58,7 @@ LongestMatch::Match LongestMatch::find(std::string_view text) const {
   const Node* node = nodes_.data();
   for (std::size_t at = 0; at < text.size(); ++at) {
     const std::size_t child =
-        std::string_view(bytes_).substr(node->first_child, node->children).find(text[at]);
+        std::string_view{bytes_}.substr(node->first_child, node->children).find(text[at]);
     if (child == std::string_view::npos) break;
     node = &nodes_[node->first_child + child];
     if (node->id >= 0) match = {node->id, at + 1};

@@ -63,14 +63,15 @@ void multiply_widened(const Matmul& op) {
 // oneDNN chooses its own instructions.
 void Matmul::run(const device::Avx512Queue& /*queue*/) const { run(device::HostQueue{}); }
 
-void Matmul::run(const device::HostQueue& queue) const {
+void Matmul::run(const device::HostQueue& /*queue*/) const {
   check_shapes();
   if (out.elements() == 0) return;
   Matmul one = *this;
   one.accumulate = accumulate || bias;
   for (Index i = 0; i < batch; ++i) {
     if (bias)
-      Combine{.bias = bias, .addend = accumulate ? one.out : Tensor{}, .out = one.out}.run(queue);
+      device::run_on_host(
+          Combine{.bias = bias, .addend = accumulate ? one.out : Tensor{}, .out = one.out});
     if (packed || (left.tensor.type == DType::bf16 && has_bf16_products())) {
       multiply_by_primitive(one);
     } else if (left.tensor.type == DType::f32) {
