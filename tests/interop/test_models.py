@@ -86,8 +86,8 @@ def assert_pretraining_follows_torch(folder, base):
 
     model, config = load(base), read_config(base)
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == rank], "weight_decay": decay}
-        for rank, decay in [(1, 0.0), (2, 0.1)]
+        {"params": [p for p in model.parameters() if p.ndim in ranks], "weight_decay": decay}
+        for ranks, decay in [({1}, 0.0), ({2, 3}, 0.1)]  # experts are stacked
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
     history = collections.defaultdict(list)
