@@ -182,9 +182,10 @@ void Stepper::advance(Position& position) {
   position.step = step;
   position.rows = rows.end;
   position.tokens += static_cast<Index>(counts.tokens);
-  flops_per_token_ =
-      generated ? generated->flops_per_token
-                : job_.flops_per_token(std::lround(counts.squared_lengths / counts.tokens));
+  flops_per_token_ = generated
+                         ? generated->flops_per_token
+                         : job_.flops_per_token(std::lround(counts.squared_lengths / counts.tokens),
+                                                counts.targets / counts.tokens);
   const double speed = speeds_.emplace_back(counts.tokens / seconds_.back());
   Series series{{"loss", result.loss},
                 {"lr", update.rate},
