@@ -62,7 +62,9 @@ void Channel::exchange(std::vector<Message> sent, std::vector<Message> received)
   start(bytes, [&] { collectives_->exchange(sent, received); });
 }
 
-device::Event Channel::mark() const { return ranks_.size() == 1 ? device::Event{} : device_->record(stream_); }
+device::Event Channel::mark() const {
+  return ranks_.size() == 1 ? device::Event{} : device_->record(stream_);
+}
 
 void Channel::wait(device::Event event) const {
   if (event.number == 0) return;

@@ -60,15 +60,18 @@ TEST_P(Products, AWideOneIsSharedAmongThreads) {
 
 TEST_P(Products, APackedWeightServesAnyNumberOfTokens) {
   const Index elements = packed_elements(type(), 131, 71);
-  if (elements == 0 || device->kind() != device::Kind::cpu) GTEST_SKIP() << "nothing is packed here";
+  if (elements == 0 || device->kind() != device::Kind::cpu)
+    GTEST_SKIP() << "nothing is packed here";
   const Factor weight = factor(71, 131, true);
   const Tensor packed = empty(elements, 1, type());
   pack_weight(weight.tensor, packed);
   for (const Index tokens : {1, 7, 300}) {
     for (const DType out_type : {type(), DType::f32}) {
-      const Matmul op{.left = factor(tokens, 71, false), .right = weight,
+      const Matmul op{.left = factor(tokens, 71, false),
+                      .right = weight,
                       .out = empty(tokens, 140, out_type).column_range({0, 131}),
-                      .bias = out_type == type() ? random(1, 131, type()) : Tensor{}, .packed = packed};
+                      .bias = out_type == type() ? random(1, 131, type()) : Tensor{},
+                      .packed = packed};
       device->run(op);
       EXPECT_LT(error(op.out, reference(op)), tolerance()) << tokens;
     }

@@ -26,7 +26,8 @@ class Choice : public test::OnDevice {
   Tokens choose(const Sampling& rule, const std::vector<double>& logits, Index count = 1) {
     Tokens ids(count);
     std::iota(ids.begin(), ids.end(), 0);
-    const ChooseTokens choice{rule, repeated(logits, count), put_integers(ids), count, put_integers(ids)};
+    const ChooseTokens choice{rule, repeated(logits, count), put_integers(ids), count,
+                              put_integers(ids)};
     device->run(choice);
     device->on_host(choice.tokens, device::Device::Access::read,
                     [&](auto bytes) { std::memcpy(ids.data(), bytes.data(), bytes.size()); });
@@ -85,7 +86,8 @@ TEST_F(Choice, IsKeyedBySeedUpdateSequenceAndPosition) {
   };
   const Tokens drawn = draw(1, 2, 3, 4);
   EXPECT_EQ(drawn[1], draw(1, 2, 3, 5)[0]);
-  for (const Tokens& other : {draw(2, 2, 3, 4), draw(1, 3, 3, 4), draw(1, 2, 4, 4), draw(1, 2, 4, 3)})
+  for (const Tokens& other :
+       {draw(2, 2, 3, 4), draw(1, 3, 3, 4), draw(1, 2, 4, 4), draw(1, 2, 4, 3)})
     EXPECT_NE(drawn[0], other[0]);
 }
 

@@ -16,7 +16,9 @@ std::vector<Index> simulate(int useful, const std::function<double(double)>& sec
     const Index size = sizes.emplace_back(sizer.next());
     const bool is_new = std::ranges::count(sizes, size) == 1;
     sizer.add_time(size, seconds(static_cast<double>(size)) * (is_new ? 5 : 1));
-    if (size > 1) sizer.add_outcome(std::vector<std::int32_t>(useful > 0 ? 1 : 0, 1 + drafts++ % std::max(useful, 1)));
+    if (size > 1)
+      sizer.add_outcome(
+          std::vector<std::int32_t>(useful > 0 ? 1 : 0, 1 + drafts++ % std::max(useful, 1)));
   }
   return sizes;
 }
