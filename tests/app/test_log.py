@@ -60,7 +60,8 @@ def test_the_log_holds_every_update_once(each_job, recipe):
     assert list(log["train/step"]) == [1, 2, 3, 4, 5, 6]
     assert list(log["train/tokens"]) == list(64 * log["train/step"])
     assert list(log["valid/step"]) == [2, 4, 6]
-    assert log["valid/perplexity"] == pytest.approx(np.exp(log["valid/loss"]))
+    heads = 3 if recipe == "speculator" else 1
+    assert log["valid/perplexity"] == pytest.approx(np.exp(log["valid/loss"] / heads))
     assert read_attributes(run.path / "log.h5") == {"format": "llmtrain log"} | dict.fromkeys(
         ["format_version", "ranks", "tensor", "pipeline", "context", "expert"], 1
     )
