@@ -40,7 +40,9 @@ def points(run: Run, name: str) -> tuple[Values, Values]:
     if name != "train/perplexity":
         return run.points(name)
     steps, losses = run.points("train/loss")
-    return steps, np.exp(np.minimum(losses, 100))
+    # A speculator's loss is the sum of its heads'.
+    heads = sum(name.startswith("head_") and name.endswith("_loss") for name in run.names("train"))
+    return steps, np.exp(np.minimum(losses / max(heads, 1), 100))
 
 
 def draw_series(axes: Axes, run: Run, name: str, colour: str, legend: Legend) -> bool:
