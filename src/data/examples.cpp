@@ -140,10 +140,13 @@ Fates pack_examples(const std::vector<Extent>& extents, const DataOptions& optio
   Sieve sieve(options);
   Index rows = 0;
   auto extent = extents.begin();
+  Index at = 0;
   for (BlendPart& part : parts) {
     std::vector<Range> examples;
-    for (Index at = part.tokens.begin; at < part.tokens.end; at += (extent++)->tokens.size())
-      sieve.add(*extent, at, examples);
+    for (; at < part.tokens.end; at += (extent++)->tokens.size()) {
+      // A source of weight 0 lies in a held-out stream, but in none of its parts.
+      if (at >= part.tokens.begin) sieve.add(*extent, at, examples);
+    }
     if (examples.empty()) {
       refuse("{}: the {} data{}{} has no example with a target{}", place, share_name,
              part.name.empty() ? "" : " of ", part.name,

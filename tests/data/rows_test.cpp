@@ -5,6 +5,7 @@
 
 #include "data/corpus_fixture.hpp"
 #include "data/dataset.hpp"
+#include "llmtrain/data/packing.hpp"
 
 namespace llmtrain::data {
 namespace {
@@ -178,6 +179,25 @@ TEST_F(BlendsOnRanks, AHeldOutBlendNeverRepeats) {
       open("valid_files = '@/few.jsonl', '@/many.jsonl', valid_weights = 1, 1", Need::validation);
   const ScoringWindows rows(corpus.valid, 2, Protocol::every_token, corpus.valid_parts);
   EXPECT_THAT(first_tokens(rows, rows.size()), ElementsAre(0, 100, 2, 102, 4, 104));
+}
+
+TEST_F(BlendsOnRanks, ExamplesKeepTheirBordersBehindASourceOfWeightZero) {
+  std::string triples;
+  std::string pairs;
+  for (Token i = 0; i < 4; ++i) {
+    triples += counting_record(3 * i, 3);
+    pairs += counting_record(100 + 2 * i, 2);
+  }
+  scratch.write("a.jsonl", triples);
+  scratch.write("b.jsonl", pairs);
+  const Corpus corpus = open(
+      "files = '@/a.jsonl', '@/b.jsonl', split = 1, 1, valid_weights = 0, 1, packing = 'examples'");
+  EXPECT_THAT(tokens_of(*corpus.valid), ElementsAre(6, 7, 8, 9, 10, 11, 104, 105, 106, 107));
+  ASSERT_EQ(corpus.valid_parts.size(), 1);
+  const Packing& packing = *corpus.valid_parts[0].packing;
+  ASSERT_EQ(packing.rows(), 1);
+  EXPECT_THAT(std::vector(packing.row(0).begin(), packing.row(0).end()),
+              testing::UnorderedElementsAre(Range{6, 8}, Range{8, 10}));
 }
 
 struct LargeDatasetOnRanks : CorpusFixture {
