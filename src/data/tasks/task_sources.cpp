@@ -136,6 +136,8 @@ void TaskSources::add_training(const Weighted& weighted, const TaskTable& table,
 }
 
 TaskSources::Mixes TaskSources::mix(const TaskTable& table) {
+  // A source that came with a refused table is read anew, since it may have been mended.
+  std::erase_if(added_, [&](const auto& source) { return !accepted_.contains(source.first); });
   Mixes mixes;
   Fates fates;
   for (const Weighted& weighted : training_sources(table, mixes)) {
@@ -171,6 +173,7 @@ TaskSources::Mixes TaskSources::mix(const TaskTable& table) {
   }
   mixes.valid.reported = mixes.test.reported = mixes.train.reported;
   check(mixes);
+  for (const auto& added : mixes.added) accepted_.insert(added.first);
   return mixes;
 }
 

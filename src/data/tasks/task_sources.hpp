@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "data/cache.hpp"
@@ -51,6 +52,7 @@ class TaskSources {
   TaskSource::Rules rules_;
   std::map<Share, std::vector<TaskSource>> of_deck_;
   std::map<std::string, TaskSource> added_;
+  std::set<std::string> accepted_;  ///< the added sources that have been part of a mix
 };
 
 }  // namespace llmtrain::data
