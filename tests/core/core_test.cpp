@@ -8,6 +8,7 @@
 #include "llmtrain/core/dtype.hpp"
 #include "llmtrain/core/hash.hpp"
 #include "llmtrain/core/random.hpp"
+#include "llmtrain/core/shell.hpp"
 #include "support/support.hpp"
 
 namespace llmtrain {
@@ -63,6 +64,12 @@ TEST(RandomStream, DependsOnEveryField) {
                        RandomStream{.update = 1}.bits(0, 0).word[0],
                        RandomStream{.draw = 1}.bits(0, 0).word[0]};
   EXPECT_EQ(words.size(), 9);
+}
+
+TEST(ShellWord, IsQuotedOnlyWhereAShellWouldChangeIt) {
+  EXPECT_EQ(shell_word("run.dir=a/b"), "run.dir=a/b");
+  EXPECT_EQ(shell_word("it's *"), R"('it'\''s *')");
+  EXPECT_EQ(shell_word(""), "''");
 }
 
 TEST(Console, FormatsForPeople) {
