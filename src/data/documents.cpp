@@ -7,8 +7,8 @@
 #include <simdjson.h>
 
 #include "data/piece_reader.hpp"
+#include "data/record.hpp"
 #include "data/tasks/field_tag.hpp"
-#include "llmtrain/core/shell.hpp"
 
 namespace llmtrain::data {
 namespace {
@@ -16,169 +16,7 @@ namespace {
 namespace dom = simdjson::dom;
 
 constexpr std::int64_t no_loss_label = -100;
-constexpr std::string_view spans_field = "train_spans";
 constexpr std::string_view continues_field = "continues_conversation";
-
-/// One JSON record, which lasts until its parser takes the next.
-class Record {
- public:
-  Record(dom::parser& parser, const Piece& piece, std::string_view text)
-      : piece_(piece), text_(text) {
-    dom::element element;
-    const auto error = parser.parse(text.data(), text.size()).get(element);
-    if (error == simdjson::UTF8_ERROR)
-      refuse("the record is not UTF-8; convert the file with iconv");
-    if (error != simdjson::SUCCESS)
-      refuse("the record is not valid JSON ({}); {}", simdjson::error_message(error), remedy());
-    if (element.get(fields_) != simdjson::SUCCESS) {
-      refuse(R"(the record is not a JSON object; write it as {{"text": "..."}})");
-    }
-  }
-
-  template <class... Args>
-  [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
-    piece_.refuse_at(text_, fmt::format(format, std::forward<Args>(args)...));
-  }
-
-  /// A null counts as absent: that is how tables with optional columns are exported.
-  [[nodiscard]] bool has(std::string_view name) const {
-    dom::element value;
-    return fields_[name].get(value) == simdjson::SUCCESS && !value.is_null();
-  }
-
-  [[nodiscard]] bool has_list(std::string_view name) const { return fields_[name].is_array(); }
-
-  /// Whether it is read as a prompt with a completion, and not as one text. Refuses it if it is
-  /// neither.
-  bool is_pair(const RecordFields& fields, const Vocabulary& vocabulary) const {
-    const RecordFields usual;
-    const bool names_text = fields.text != usual.text;
-    const bool names_pair = fields.prompt != usual.prompt || fields.completion != usual.completion;
-    const bool has_pair = has(fields.prompt) && has(fields.completion) && !has_list(fields.prompt);
-    if (has(fields.text) && (has(spans_field) || !has_pair || (names_text && !names_pair)))
-      return false;
-    if (has_pair) return true;
-    if (has("messages") || has("conversations") || has_list(fields.prompt) ||
-        (has("instruction") && has("output"))) {
-      refuse(
-          "the record is a conversation, which needs the model's chat template; run "
-          "`{} {} {} rendered.jsonl` and train on rendered.jsonl",
-          script_command("render_chat.py"),
-          vocabulary.tokenizer.empty() ? "MODEL" : shell_word(vocabulary.tokenizer),
-          shell_word(piece_.file->path));
-    }
-    refuse(
-        "the record has no '{}' (its fields: {}); give text, {} and {}, or {}, or name the fields "
-        "with data.text_field, data.prompt_field and data.completion_field, or data.ids_field",
-        fields.text, field_names(), fields.prompt, fields.completion, fields.ids);
-  }
-
-  [[nodiscard]] bool flag(std::string_view name, bool if_absent) const {
-    bool value = if_absent;
-    if (has(name) && fields_[name].get(value) != simdjson::SUCCESS)
-      refuse("'{}' is neither true nor false; correct or remove the field", name);
-    return value;
-  }
-
-  /// The bytes of `text` that carry loss, in ascending and disjoint ranges.
-  [[nodiscard]] std::vector<Range> spans(std::string_view text) const {
-    constexpr std::string_view message =
-        "'{}' is not a list of pairs of integers; write it as [[begin, end], ...]";
-    const auto is_border = [&](Index at) {
-      return at == std::ssize(text) || (text[at] & 0xC0) != 0x80;
-    };
-    std::vector<Range> given;
-    dom::array list;
-    if (fields_[spans_field].get(list) != simdjson::SUCCESS) refuse(message, spans_field);
-    for (const dom::element item : list) {
-      Range span;
-      dom::array pair;
-      if (item.get(pair) != simdjson::SUCCESS || pair.size() != 2 ||
-          pair.at(0).get(span.begin) != simdjson::SUCCESS ||
-          pair.at(1).get(span.end) != simdjson::SUCCESS)
-        refuse(message, spans_field);
-      if (span.begin < 0 || span.begin > span.end || span.end > std::ssize(text) ||
-          !is_border(span.begin) || !is_border(span.end)) {
-        refuse(
-            "the span [{}, {}] is not a run of whole characters among the text's {} bytes; give "
-            "offsets in UTF-8 bytes",
-            span.begin, span.end, text.size());
-      }
-      if (!span.empty()) given.push_back(span);
-    }
-    std::ranges::sort(given, {}, &Range::begin);
-    std::vector<Range> joined;
-    for (const Range span : given) {
-      if (joined.empty() || joined.back().end < span.begin) joined.push_back(span);
-      joined.back().end = std::max(joined.back().end, span.end);
-    }
-    return joined;
-  }
-
-  [[nodiscard]] std::string_view text(std::string_view name) const {
-    std::string_view value;
-    if (fields_[name].get(value) != simdjson::SUCCESS)
-      refuse("'{}' is not a string; correct or remove the record", name);
-    return value;
-  }
-
-  void read_integers(std::string_view name, std::vector<std::int64_t>& values) const {
-    constexpr std::string_view message =
-        "'{}' is not a list of integers; correct or remove the record";
-    values.clear();
-    dom::array list;
-    if (fields_[name].get(list) != simdjson::SUCCESS) refuse(message, name);
-    for (const dom::element item : list) {
-      if (item.get(values.emplace_back()) != simdjson::SUCCESS) refuse(message, name);
-    }
-  }
-
-  /// The record's "task", or nothing.
-  [[nodiscard]] std::string_view kind() const { return has("task") ? text("task") : ""; }
-
-  /// Calls visit(name, texts, is_list) for each other field that is a string or a list of them.
-  template <class Visit>
-  void for_each_text(const Visit& visit) const {
-    std::vector<std::string_view> texts;
-    for (const auto [name, value] : fields_) {
-      texts.clear();
-      const auto add = [&](dom::element item) {
-        return item.get(texts.emplace_back()) == simdjson::SUCCESS;
-      };
-      dom::array list;
-      const bool is_list = value.get(list) == simdjson::SUCCESS;
-      bool is_text = is_list || add(value);
-      if (is_list) {
-        for (const dom::element item : list) is_text = is_text && add(item);
-      }
-      if (is_text && name != "task") visit(name, texts, is_list);
-    }
-  }
-
-  [[nodiscard]] std::string field_names() const {
-    constexpr std::size_t most_letters = 200;
-    std::string names;
-    for (const auto field : fields_) {
-      if (!field.value.is_null())
-        names += fmt::format("{}{}", names.empty() ? "" : ", ", field.key);
-    }
-    return names.empty() ? "none" : names.substr(0, most_letters);
-  }
-
- private:
-  [[nodiscard]] std::string_view remedy() const {
-    if (text_.empty()) return "remove the comma before it";
-    if (piece_.layout != Layout::json_lines) return "correct or remove it";
-    if (!text_.starts_with('{')) return "remove titles, comments and all else but the records";
-    if (text_.find("}\r{") != std::string_view::npos)
-      return "its lines end in CR alone; convert them to LF or CRLF";
-    return "correct or remove it, and keep each record on one line";
-  }
-
-  const Piece& piece_;
-  std::string_view text_;
-  dom::object fields_;
-};
 
 /// Narrows a fault that was found in a whole text down to a line.
 template <class IsBad>
@@ -307,7 +145,7 @@ class PieceEncoder::State {
       const Range completion{std::ssize(prompt), std::ssize(text)};
       encoder_->encode(text, std::span(&completion, completion.empty() ? 0 : 1), own_ids_,
                        own_loss_);
-    } else if (const std::string_view text = record.text(fields.text); record.has(spans_field)) {
+    } else if (const std::string_view text = record.text(fields.text); record.has_spans()) {
       const std::vector<Range> spans = record.spans(text);
       encoder_->encode(text, spans, own_ids_, own_loss_);
       trains_end = !spans.empty() && spans.back().end == std::ssize(text);
@@ -461,10 +299,6 @@ std::string describe_record(const Source& source, Index number, std::string_view
   return fmt::format("{}: record {} {}", source.name, number + 1, fault);
 } catch (const BadContent& found) {
   return found.with_line();
-}
-
-void refuse_empty(const Source& source) {
-  refuse("{}: is empty; give it content, or remove it from the deck", source.name);
 }
 
 }  // namespace llmtrain::data

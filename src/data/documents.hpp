@@ -35,8 +35,6 @@ bool holds_text(const Source& source, const RecordFields& fields, const Vocabula
 /// the one given. One that would take long to find is named by its number.
 std::string describe_record(const Source& source, Index number, std::string_view fault);
 
-[[noreturn]] void refuse_empty(const Source& source);
-
 /// Each thread needs its own.
 class PieceEncoder {
  public:

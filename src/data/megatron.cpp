@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "data/documents.hpp"
 #include "data/megatron_index.hpp"
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"

@@ -138,6 +138,10 @@ Index Source::bytes() const {
   return total;
 }
 
+void refuse_empty(const Source& source) {
+  refuse("{}: is empty; give it content, or remove it from the deck", source.name);
+}
+
 fs::path index_of(const fs::path& bin) { return half_of_pair(bin, ".idx", ".IDX"); }
 
 std::vector<Source> find_sources(const SourceList& list, const deck::Schema& schema,

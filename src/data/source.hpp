@@ -31,6 +31,8 @@ struct Source {
   [[nodiscard]] Index bytes() const;
 };
 
+[[noreturn]] void refuse_empty(const Source& source);
+
 /// The .idx of a Megatron .bin.
 std::filesystem::path index_of(const std::filesystem::path& bin);
 
