@@ -28,10 +28,7 @@ class ByShare {
   std::array<T, all_shares.size()> values_;
 };
 
-std::vector<Source> own_sources(const DataOptions& options, Share share, const deck::Schema& schema,
-                                const parallel::Communicator& ranks) {
-  if (options.own_files(share).empty()) return {};
-  std::vector<Source> sources = find_sources(options.sources(share), schema, ranks);
+void check_formats(const std::vector<Source>& sources, const DataOptions& options) {
   for (const Source& source : sources) {
     if (!source.is_megatron() || !options.packs_examples()) continue;
     refuse(
@@ -39,6 +36,13 @@ std::vector<Source> own_sources(const DataOptions& options, Share share, const d
         "records",
         source.name);
   }
+}
+
+std::vector<Source> own_sources(const DataOptions& options, Share share, const deck::Schema& schema,
+                                const parallel::Communicator& ranks) {
+  if (options.own_files(share).empty()) return {};
+  std::vector<Source> sources = find_sources(options.sources(share), schema, ranks);
+  check_formats(sources, options);
   return sources;
 }
 
@@ -61,17 +65,8 @@ using Extents = ByShare<std::optional<std::vector<Extent>>>;
 Extents deal_sources(const DataOptions& options, const deck::Schema& schema,
                      const Vocabulary& vocabulary, std::optional<Index> end_token, Need need,
                      const parallel::Communicator& ranks) {
-  const bool separate_validation = !options.valid_files.empty();
-  const bool uses_files = need == Need::everything || !separate_validation;
-  if (uses_files && options.files.empty()) {
-    refuse("{}: there is nothing to train on; set data.files", schema.place("data.files"));
-  }
-  // All names are checked before the first source is tokenised, which may take hours.
-  ByShare<std::vector<Source>> sources;
-  if (uses_files) sources[Share::train] = own_sources(options, Share::train, schema, ranks);
-  sources[Share::valid] = own_sources(options, Share::valid, schema, ranks);
-  if (need == Need::everything)
-    sources[Share::test] = own_sources(options, Share::test, schema, ranks);
+  auto sources = find_needed_sources(options, need, schema, ranks);
+  for (const Share share : all_shares) check_formats(sources[share], options);
 
   DatasetCache cache(options, vocabulary, ranks);
   const auto split = [&](Share share, std::span<const double> fractions) {
@@ -88,9 +83,9 @@ Extents deal_sources(const DataOptions& options, const deck::Schema& schema,
     return cut;
   };
   Extents extents;
-  if (uses_files) {
-    Split cut = separate_validation ? split(Share::train, all_to_training)
-                                    : split(Share::train, options.split);
+  if (uses_files(options, need)) {
+    Split cut = options.valid_files.empty() ? split(Share::train, options.split)
+                                            : split(Share::train, all_to_training);
     if (need == Need::everything || !cut.train.empty())
       extents[Share::train] = std::move(cut.train);
     if (options.splits_off(Share::valid)) extents[Share::valid] = std::move(cut.valid);

@@ -157,4 +157,23 @@ std::vector<Source> find_sources(const SourceList& list, const deck::Schema& sch
   return sources;
 }
 
+bool uses_files(const DataOptions& options, Need need) {
+  return need == Need::everything || options.valid_files.empty();
+}
+
+std::map<Share, std::vector<Source>> find_needed_sources(const DataOptions& options, Need need,
+                                                         const deck::Schema& schema,
+                                                         const parallel::Communicator& ranks) {
+  if (uses_files(options, need) && options.files.empty())
+    refuse("{}: there is nothing to train on; set data.files", schema.place("data.files"));
+  std::map<Share, std::vector<Source>> found;
+  for (const auto& [share, is_needed] : {std::pair{Share::train, uses_files(options, need)},
+                                         {Share::valid, true},
+                                         {Share::test, need == Need::everything}}) {
+    if (is_needed && !options.own_files(share).empty())
+      found[share] = find_sources(options.sources(share), schema, ranks);
+  }
+  return found;
+}
+
 }  // namespace llmtrain::data

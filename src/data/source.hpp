@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -40,5 +41,14 @@ std::filesystem::path index_of(const std::filesystem::path& bin);
 /// be read. Those of weight 0 are left out unseen.
 std::vector<Source> find_sources(const SourceList& list, const deck::Schema& schema,
                                  const parallel::Communicator& ranks);
+
+/// Whether a command reads data.files, to train on or to cut a share from.
+bool uses_files(const DataOptions& options, Need need);
+
+/// Collective. The sources of each share's own files, where the command needs them. All names are
+/// checked before the first source is tokenised, which may take hours.
+std::map<Share, std::vector<Source>> find_needed_sources(const DataOptions& options, Need need,
+                                                         const deck::Schema& schema,
+                                                         const parallel::Communicator& ranks);
 
 }  // namespace llmtrain::data

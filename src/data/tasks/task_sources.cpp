@@ -42,18 +42,9 @@ TaskSources::TaskSources(const DataOptions& options, const TaskOptions& tasks,
       need_(need),
       ranks_(ranks),
       cache_(options, vocabulary, ranks),
-      uses_files_(need == Need::everything || options.valid_files.empty()),
+      uses_files_(uses_files(options, need)),
       rules_{.model = tasks, .seq_len = options.seq_len.value()} {
-  if (uses_files_ && options.files.empty())
-    refuse("{}: there is nothing to train on; set data.files", schema.place("data.files"));
-  // All names are checked before the first source is tokenised, which may take hours.
-  std::map<Share, std::vector<Source>> found;
-  for (const auto& [share, is_needed] : {std::pair{Share::train, uses_files_},
-                                         {Share::valid, true},
-                                         {Share::test, need == Need::everything}}) {
-    if (is_needed && !options.own_files(share).empty())
-      found[share] = find_sources(options.sources(share), schema, ranks);
-  }
+  auto found = find_needed_sources(options, need, schema, ranks);
   ranks.agree([&] { rules_.frame = frame_of(vocabulary, tasks.prompt_length); });
   for (const Share share : {Share::train, Share::valid, Share::test}) {
     std::vector<TaskSource>& opened = of_deck_[share];
