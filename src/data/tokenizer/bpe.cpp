@@ -8,17 +8,6 @@
 namespace llmtrain::data::tokenizer {
 namespace {
 
-/// The character that stands for each byte: printable ones for themselves, the others from U+0100.
-constexpr std::array<char32_t, 256> byte_characters = [] {
-  std::array<char32_t, 256> table{};
-  char32_t spare = 0x100;
-  for (char32_t byte = 0; byte < table.size(); ++byte) {
-    const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
-    table[byte] = printable ? byte : spare++;
-  }
-  return table;
-}();
-
 std::string_view spell_bytes(std::string_view bytes, std::string& spelling) {
   spelling.clear();
   for (const char byte : bytes) {

@@ -15,6 +15,17 @@ namespace llmtrain::data::tokenizer {
 
 inline constexpr Token no_token = -1;
 
+/// The character that stands for each byte: printable ones for themselves, the others from U+0100.
+inline constexpr std::array<char32_t, 256> byte_characters = [] {
+  std::array<char32_t, 256> table{};
+  char32_t spare = 0x100;
+  for (char32_t byte = 0; byte < table.size(); ++byte) {
+    const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    table[byte] = printable ? byte : spare++;
+  }
+  return table;
+}();
+
 /// The file's model. The strings need only outlive the constructor of Bpe.
 struct BpeDescription {
   std::vector<std::pair<std::string_view, Token>> vocabulary;

@@ -1,5 +1,6 @@
 #include "llmtrain/data/text_decoder.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <unordered_map>
 #include <utility>
@@ -35,22 +36,14 @@ Opening opening_of(std::string_view bytes) {
   return {.size = whole, .is_character = true};
 }
 
-/// Printable bytes are spelled as themselves, and the others in order from U+0100.
-std::optional<char32_t> byte_spelled(char32_t code) {
-  if ((code > 32 && code < 127) || (code > 160 && code < 256 && code != 173)) return code;
-  if (code < 0x100 || code > 0x143) return {};
-  if (code <= 0x120) return code - 0x100;
-  return code == 0x143 ? 173 : code - 0x121 + 127;
-}
-
 /// A token with a character that spells no byte stands for itself.
 std::string bytes_spelled(const std::string& token) {
   std::string bytes;
   for (std::size_t at = 0; at < token.size();) {
     const tokenizer::Character character = tokenizer::character_at(token, at);
-    const auto byte = byte_spelled(character.code);
-    if (!byte) return token;
-    bytes += static_cast<char>(*byte);
+    const auto* spelled = std::ranges::find(tokenizer::byte_characters, character.code);
+    if (spelled == tokenizer::byte_characters.end()) return token;
+    bytes += static_cast<char>(spelled - tokenizer::byte_characters.begin());
     at += character.size;
   }
   return bytes;
