@@ -1,6 +1,7 @@
 #include "data/documents.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 
 #include <fmt/format.h>
@@ -9,6 +10,7 @@
 #include "data/piece_reader.hpp"
 #include "data/record.hpp"
 #include "data/tasks/field_tag.hpp"
+#include "llmtrain/data/text_decoder.hpp"
 
 namespace llmtrain::data {
 namespace {
@@ -84,11 +86,8 @@ class PieceEncoder::State {
   }
 
   void add_plain_text(const Piece& piece) {
-    const auto is_not_utf8 = [](std::string_view text) {
-      return !simdjson::validate_utf8(text.data(), text.size());
-    };
-    if (is_not_utf8(piece.content)) {
-      piece.refuse_at(first_bad_line(piece.content, is_not_utf8),
+    if (!is_utf8(piece.content)) {
+      piece.refuse_at(first_bad_line(piece.content, std::not_fn(is_utf8)),
                       "the text is not UTF-8; convert it with iconv, or name it .gz or .zst if it "
                       "is compressed");
     }

@@ -2,6 +2,9 @@
 
 #include <numeric>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 namespace llmtrain::deck {
 
 std::string lower_case(std::string_view text) {
@@ -33,12 +36,7 @@ std::string excerpt(std::string_view text) {
 }
 
 std::string joined(std::span<const std::string> items, std::string_view separator) {
-  std::string text;
-  for (const auto& item : items) {
-    if (&item != items.data()) text += separator;
-    text += item;
-  }
-  return text;
+  return fmt::format("{}", fmt::join(items.begin(), items.end(), separator));
 }
 
 std::string wrapped(std::span<const std::string> words, std::size_t width,

@@ -5,6 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include <simdjson.h>
+
 #include "data/tokenizer/decoder_steps.hpp"
 
 namespace llmtrain::data {
@@ -66,12 +68,7 @@ std::string replaced(const tokenizer::Replace& replace, std::string_view token) 
 }  // namespace
 
 bool is_utf8(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const Opening opening = opening_of(bytes);
-    if (!opening.is_character) return false;
-    bytes.remove_prefix(opening.size);
-  }
-  return true;
+  return bytes.empty() || simdjson::validate_utf8(bytes.data(), bytes.size());
 }
 
 class TextDecoder::State {
