@@ -4,8 +4,7 @@
 // 1. `before` is not white space, so neither lstrip nor rstrip nor a pattern's look-ahead reaches
 //    across the cut.
 // 2. No added token's content touches `after`, so both parts have the whole's matches. No segment
-// of
-//    the whole begins at the cut, which is why a continuation gets no prefix.
+//    of the whole begins at the cut, which is why a continuation gets no prefix.
 // 3. The normalizer acts on single characters, or is NFC and leaves these characters alone.
 // 4. A Split always ends a piece there and the steps before it look at neighbours only, or else no
 //    merge joins the two characters.

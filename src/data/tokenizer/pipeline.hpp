@@ -23,8 +23,8 @@ struct Pipeline {
   AddedTokens normalized_tokens;
   PreTokenizer pre_tokenizer;
   std::unique_ptr<const Bpe> bpe;
-  std::unique_ptr<const LongestMatch>
-      longest_match;  ///< of a vocabulary file, in place of all five
+  /// Of a vocabulary file, in place of all five.
+  std::unique_ptr<const LongestMatch> longest_match;
 
   /// The normalized tokens without what Prepend gave them, since the text may not show that part.
   AddedTokens normalized_stems;
