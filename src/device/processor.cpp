@@ -22,7 +22,6 @@ std::string host_back_end() {
 
 #else
 
-bool uses_avx512() { return false; }
 void check_processor() {}
 std::string host_back_end() { return "cpu (" LLMTRAIN_CPU ")"; }
 

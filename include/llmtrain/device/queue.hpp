@@ -11,8 +11,10 @@ struct Avx512Queue {};
 /// A CUDA stream with its library handles.
 struct CudaQueue;
 
-/// Whether this build has kernels for AVX-512, and this processor can run them.
+#ifdef LLMTRAIN_WITH_AVX512
+/// Whether this processor can run the kernels for AVX-512.
 bool uses_avx512();
+#endif
 
 /// Runs an operation at once, with the widest vectors that this processor has.
 template <class Operation>
