@@ -9,7 +9,7 @@ namespace llmtrain::device {
 
 SideReader::SideReader([[maybe_unused]] const Device& device) {
 #ifdef LLMTRAIN_WITH_CUDA
-  if (device.kind() == Kind::cuda) check(cudaGetDevice(&gpu_), "cudaGetDevice");
+  if (device.kind() == Kind::cuda) gpu_ = current_gpu();
 #endif
 }
 

@@ -18,6 +18,12 @@ void check(cublasStatus_t status, std::string_view operation) {
     fail("{} failed: {}", operation, cublasLtGetStatusString(status));
 }
 
+int current_gpu() {
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "cudaGetDevice");
+  return ordinal;
+}
+
 namespace {
 
 /// Owns what a CUDA call created.
@@ -28,6 +34,17 @@ Owned<cudaEvent_t> make_event(unsigned flags = cudaEventDisableTiming) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreateWithFlags");
   return {event, cudaEventDestroy};
+}
+
+struct GpuMemory {
+  std::size_t available = 0;
+  std::size_t total = 0;
+};
+
+GpuMemory memory_of_current_gpu() {
+  GpuMemory memory;
+  check(cudaMemGetInfo(&memory.available, &memory.total), "cudaMemGetInfo");
+  return memory;
 }
 
 class Cuda final : public Device {
@@ -81,7 +98,7 @@ class Cuda final : public Device {
 
   [[nodiscard]] Event record(Stream stream) const override {
     const Event event{stream, ++line(stream).recorded};
-    check(cudaEventRecord(handle_of(event), line(stream).queue.stream), "cudaEventRecord");
+    record_event(handle_of(event), stream);
     return event;
   }
 
@@ -93,7 +110,7 @@ class Cuda final : public Device {
 
   void stamp(const std::function<void(double)>& take) const override {
     if (takers_.size() == stamps_.size()) stamps_.push_back(make_event(cudaEventDefault));
-    record_time(stamps_[takers_.size()]);
+    record_event(stamps_[takers_.size()].get(), Stream::compute);
     takers_.push_back(take);
   }
 
@@ -113,10 +130,8 @@ class Cuda final : public Device {
   void pop_range() const override { nvtxRangePop(); }
 
   [[nodiscard]] Index bytes_in_use() const override {
-    std::size_t available = 0;
-    std::size_t total = 0;
-    check(cudaMemGetInfo(&available, &total), "cudaMemGetInfo");
-    return static_cast<Index>(total - available);
+    const GpuMemory memory = memory_of_current_gpu();
+    return static_cast<Index>(memory.total - memory.available);
   }
 
   void on_host(Tensor tensor, Access access, const HostWork& work) const override {
@@ -169,13 +184,13 @@ class Cuda final : public Device {
     return line(event.stream).events[event.number % events_per_stream].get();
   }
 
-  void record_time(const Owned<cudaEvent_t>& event) const {
-    check(cudaEventRecord(event.get(), line(Stream::compute).queue.stream), "cudaEventRecord");
+  void record_event(cudaEvent_t event, Stream stream) const {
+    check(cudaEventRecord(event, line(stream).queue.stream), "cudaEventRecord");
   }
 
   /// An idle stream passes an event at once, which ties the GPU's clock to the host's.
   void drop_anchor() const {
-    record_time(anchor_);
+    record_event(anchor_.get(), Stream::compute);
     anchored_at_ = now();
   }
 
@@ -220,8 +235,7 @@ class Cuda final : public Device {
       const auto bytes = bytes_of(staging.memory).first(rows.size() * row_bytes);
       fill(rows, bytes);
       transfer(bytes, bytes_of(tensor.row_range(rows)).data(), Stream::compute);
-      check(cudaEventRecord(staging.copied.get(), line(Stream::compute).queue.stream),
-            "cudaEventRecord");
+      record_event(staging.copied.get(), Stream::compute);
     });
   }
 
@@ -268,21 +282,16 @@ GpuSurvey survey_gpus() {
 }
 
 Index free_bytes(const Gpu& gpu) {
-  std::size_t available = 0;
-  std::size_t total = 0;
   check(cudaSetDevice(gpu.ordinal), "cudaSetDevice");
-  check(cudaMemGetInfo(&available, &total), "cudaMemGetInfo");
-  return static_cast<Index>(available);
+  return static_cast<Index>(memory_of_current_gpu().available);
 }
 
 std::unique_ptr<Device> open_gpu(const Gpu& gpu) { return std::make_unique<Cuda>(gpu); }
 
 std::optional<std::string> pci_bus_id(const Device& device) {
   if (device.kind() != Kind::cuda) return {};
-  int ordinal = 0;
-  check(cudaGetDevice(&ordinal), "cudaGetDevice");  // a process opens only one
   std::array<char, 32> id{};
-  check(cudaDeviceGetPCIBusId(id.data(), id.size(), ordinal), "cudaDeviceGetPCIBusId");
+  check(cudaDeviceGetPCIBusId(id.data(), id.size(), current_gpu()), "cudaDeviceGetPCIBusId");
   return id.data();
 }
 

@@ -20,4 +20,7 @@ struct CudaQueue {
 void check(cudaError_t status, std::string_view operation);
 void check(cublasStatus_t status, std::string_view operation);
 
+/// The ordinal of the calling thread's GPU. A process opens only one.
+int current_gpu();
+
 }  // namespace llmtrain::device

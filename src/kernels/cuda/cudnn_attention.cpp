@@ -168,11 +168,10 @@ std::shared_ptr<cudnnContext> open_handle(cudaStream_t stream) {
 }
 
 int current_capability_major() {
-  int ordinal = 0;
   int major = 0;
-  device::check(cudaGetDevice(&ordinal), "cudaGetDevice");
-  device::check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal),
-                "cudaDeviceGetAttribute");
+  device::check(
+      cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device::current_gpu()),
+      "cudaDeviceGetAttribute");
   return major;
 }
 
