@@ -63,6 +63,16 @@ class Link {
     marker_.queue(marks.ended);
   }
 
+  /// As run, for several calls that NCCL must start together. `calls` checks each of them.
+  template <class Calls>
+  void run_group(const std::string& operation, const Calls& calls) {
+    run(operation, [&](ncclComm_t comm, cudaStream_t stream) {
+      check(ncclGroupStart(), operation);
+      calls(comm, stream);
+      return ncclGroupEnd();
+    });
+  }
+
   void wait() const { device::check(cudaStreamSynchronize(stream_), "a queued collective"); }
 
  private:
@@ -150,15 +160,13 @@ class NcclCollectives final : public Collectives {
     const std::string description =
         fmt::format("NCCL exchange of {} and {} messages among {} ranks", sent.size(),
                     received.size(), ranks_.size());
-    link_->run(description, [&](ncclComm_t comm, cudaStream_t stream) {
-      check(ncclGroupStart(), description);
+    link_->run_group(description, [&](ncclComm_t comm, cudaStream_t stream) {
       for (const auto& [peer, tensor] : sent)
         check(ncclSend(pointer_to(tensor), tensor.bytes(), ncclUint8, peer, comm, stream),
               description);
       for (const auto& [peer, tensor] : received)
         check(ncclRecv(pointer_to(tensor), tensor.bytes(), ncclUint8, peer, comm, stream),
               description);
-      return ncclGroupEnd();
     });
   }
 
@@ -174,10 +182,8 @@ class NcclCollectives final : public Collectives {
     const std::vector<RowCall> calls = calls_for_rows(matrix, ranks_);
     if (calls.empty()) return;
     const std::string description = describe(operation, matrix);
-    link_->run(description, [&](ncclComm_t comm, cudaStream_t stream) {
-      check(ncclGroupStart(), description);
+    link_->run_group(description, [&](ncclComm_t comm, cudaStream_t stream) {
       for (const RowCall& call : calls) check(issue(call, comm, stream), description);
-      return ncclGroupEnd();
     });
   }
 
