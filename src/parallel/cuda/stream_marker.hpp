@@ -24,7 +24,8 @@ class StreamMarker {
 
  private:
   /// Registered rather than allocated by CUDA, so that it stays readable while CUDA shuts down.
-  struct alignas(4096) Page {
+  /// CUDA locks whole pages, and those of Arm hosts may have 64 KiB.
+  struct alignas(65536) Page {
     std::atomic<Index> mark = 0;
   };
 
