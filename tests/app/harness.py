@@ -28,6 +28,7 @@ TOKENIZERS = ROOT / "tests/fixtures/tokenizers"
 FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "mixtral"]
 RECIPES = ["maskllm", "pretrain", "lora", "speculator"]
 MODEL_RECIPES = RECIPES[:3]  # whose result is the decoder, changed
+ALL_RECIPES = [*RECIPES, "multitask"]  # the last has a model and data of its own, in tasks.py
 VOCABULARY = 53  # of the tiny models
 NO_LOSS = -100
 

@@ -18,12 +18,22 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import FINISHED, RECIPES, assert_same_run, tiny_job
+from harness import ALL_RECIPES, FINISHED, assert_same_run, tiny_job
+
+from tasks import tasks_job, write_tasks
 
 UPDATES = 40
 KILLS_PER_RUN = 5
 # Ranks, and what is written in the background.
 SETUPS = [(1, "snapshot"), (2, "live"), (1, "live"), (2, "snapshot")]
+
+
+def job_of(folder, recipe):
+    if recipe != "multitask":
+        return tiny_job(folder, recipe)
+    job = tasks_job(folder)
+    write_tasks(job, {"qa": {"weight": 2}})  # so that the run keeps a record of its tasks file
+    return job
 
 
 def kill_a_rank(process, ranks, chance):
@@ -59,7 +69,7 @@ class Soak:
     def __init__(self, folder, recipe, ranks, source):
         folder.mkdir()
         self.ranks = ranks
-        self.job = tiny_job(folder, recipe)
+        self.job = job_of(folder, recipe)
         self.job.set({"schedule.steps": UPDATES, "validation.every": 7})
         self.job.set({"checkpoint.every": 3, "checkpoint.keep": 1, "checkpoint.source": source})
         with self.job.start(into="whole", ranks=ranks) as process:
@@ -108,7 +118,7 @@ class Soak:
         return phases
 
 
-def soak(folder, kills, seed, recipes=RECIPES):
+def soak(folder, kills, seed, recipes=ALL_RECIPES):
     """Returns the count of kills by recipe and phase."""
     chance = random.Random(seed)
     counts = collections.Counter()

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 from harness import (
+    ALL_RECIPES,
     FAILED,
-    RECIPES,
     STOPPED,
     WITHOUT_SHARED_MEMORY,
     describe_model,
@@ -97,6 +97,6 @@ def test_a_job_that_was_suspended_carries_on(job):
         process.finish(STOPPED)
 
 
-@pytest.mark.parametrize("seed", range(len(RECIPES)))
-def test_kills_at_random_moments_leave_no_trace(tmp_path, seed):
-    soak(tmp_path, kills=3, seed=seed, recipes=[RECIPES[seed]])
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
+def test_kills_at_random_moments_leave_no_trace(tmp_path, recipe):
+    soak(tmp_path, kills=3, seed=ALL_RECIPES.index(recipe), recipes=[recipe])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from harness import (
+    ALL_RECIPES,
     FINISHED,
     MODEL_RECIPES,
     MODELS,
@@ -340,7 +341,7 @@ def test_every_key_and_recipe_has_a_case():
     for key, file in elsewhere.items():
         assert key.split(".")[1] in (ROOT / "tests/app" / file).read_text()
     recipes = re.findall(r"'(\w+)'", re.search(r"run\.recipe \([^)]*", reference)[0])
-    assert recipes == [*RECIPES, "multitask"]  # which has a model and data of its own
+    assert recipes == ALL_RECIPES
 
 
 def test_a_constant_rate_is_constant(benches):

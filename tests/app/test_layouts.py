@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from harness import (
+    ALL_RECIPES,
     RECIPES,
     STOPPED,
     assert_agree,
@@ -225,7 +226,7 @@ def test_narrow_types_follow_in_a_layout_of_every_axis(alone, precision):
     np.testing.assert_allclose(run.log()["train/loss"], expected.log()["train/loss"], rtol=2**-6)
 
 
-@pytest.mark.parametrize("recipe", [*RECIPES, "multitask"])
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_a_checkpoint_restarts_in_any_layout(alone, recipe):
     job, expected = alone(recipe, "cpmant" if recipe == "multitask" else "qwen3")
     for step, ranks, layout in [(0, 4, "tensor=2 shard=none"), (1, 4, "tensor=2 pipeline=2")]:

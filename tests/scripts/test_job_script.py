@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import RECIPES
+from harness import ALL_RECIPES
 
 from project import ROOT
 from slurm import needs_slurm, start_cluster
@@ -64,10 +64,14 @@ def test_a_job_is_requeued_only_when_that_can_help(jobs, case):
     assert not reason or f"since {reason}" in job.output
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_each_recipe_has_a_job_for_its_deck(recipe):
     script = (ROOT / f"jobs/{recipe}.sbatch").read_text()
     assert f'\nlaunch {recipe}.in "$@"\n' in script
     assert (ROOT / f"inputs/{recipe}.in").is_file()
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("jobs/*.sbatch")), ids=lambda path: path.stem)
+def test_each_job_is_warned_and_may_be_requeued(script):
     for option in ("--signal=USR1@", "--requeue", "--open-mode=append"):
-        assert f"\n#SBATCH {option}" in script
+        assert f"\n#SBATCH {option}" in script.read_text()
