@@ -78,6 +78,23 @@ def test_pretraining_logs_both_of_its_usual_rates(job):
     assert np.ptp(log["train/mfu"] / speed) < 1e-9 * log["train/mfu"][0] / speed[0]
 
 
+@pytest.mark.parametrize("one_in", [1, 4])
+def test_reported_flops_count_the_head_only_for_tokens_that_carry_loss(job, one_in):
+    vocabulary, width, length = 8192, 64, 128
+    sizes = {"path": None, "family": "gpt2", "vocabulary": vocabulary, "width": width}
+    job.set({f"model.{key}": value for key, value in (sizes | {"layers": 1, "heads": 2}).items()})
+    job.set({"run.recipe": "pretrain", "data.seq_len": length, "data.valid_files": "train.jsonl"})
+    ids = random_ids(4 * length + 1)
+    write_ids(job.folder / "train.jsonl", ids, scored=np.arange(len(ids)) % one_in == 0)
+    figures = job.train("run.benchmark=T").figures()
+
+    block, attention, head = 2 * 12 * width**2, 2 * length * width, 2 * vocabulary * width
+    per_token = 3 * (block + attention + head / one_in) / 1e9
+    # Both figures come from one time, and are printed to a tenth.
+    expected = pytest.approx(figures["tokens_per_second"] * per_token, abs=0.05 * (1 + per_token))
+    assert figures["gflops"] == expected
+
+
 def test_a_lost_log_comes_back_with_the_next_launch(job):
     (job.train("run.stop_at=3", status=STOPPED).path / "log.h5").write_text("not HDF5")
     assert_identical(job.train().history(), job.train(into="whole").history())
