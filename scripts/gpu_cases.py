@@ -17,13 +17,17 @@ class Small:
         return f"{self.recipe} {self.shape.partition('-')[0]}"
 
 
+# Rounding the weights would change a prior, and so hide the differences that matter.
+MASKED = Small("maskllm", "llama-3.2-1b", keys=("maskllm.prior=none",))
+DENSE = Small("pretrain", "qwen2.5-1.5b")
+EXPERTS = Small("pretrain", "mixtral-8x7b", ("fp32",), ("optimizer.kind=muon",))
+
 SMALL = [
-    # Rounding the weights would change a prior, and so hide the differences that matter.
-    Small("maskllm", "llama-3.2-1b", keys=("maskllm.prior=none",)),
+    MASKED,
     Small("maskllm", "gpt2-124m", ("fp32",), ("maskllm.noise=1", "maskllm.n=4", "maskllm.m=8")),
-    Small("pretrain", "qwen2.5-1.5b"),
+    DENSE,
     Small("pretrain", "gpt2-124m", ("bf16",), ("model.dropout=0.1", "optimizer.moments=bf16")),
-    Small("pretrain", "mixtral-8x7b", ("fp32",), ("optimizer.kind=muon",)),
+    EXPERTS,
     Small("lora", "llama-3.2-1b", keys=("lora.dropout=0.1", "lora.tokens=3,5")),
     # Rounding would soon lead to another text, except in fp32.
     Small("speculator", "llama-3.2-1b", ("fp32",), ("speculator.generate_len=16",)),
@@ -36,10 +40,17 @@ SMALL = [
 
 # Tried on two ranks, beside plain data parallelism.
 LAYOUTS = {
-    SMALL[0]: ("parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"),
-    SMALL[2]: ("parallel.shard=full", "parallel.shard=none"),
-    SMALL[4]: ("parallel.expert=2",),
+    MASKED: ("parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"),
+    DENSE: ("parallel.shard=full", "parallel.shard=none"),
+    EXPERTS: ("parallel.expert=2",),
 }
+
+# compute-sanitizer's tool, the case and its precision.
+SANITIZED = [
+    *(("memcheck", case, "bf16") for case in SMALL),
+    ("memcheck", DENSE, "fp8"),
+    ("racecheck", MASKED, "fp8"),
+]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from checklist import FAILED, MISSED, PASSED, SKIPPED, CheckError, Checklist, Output, Result
-from gpu_cases import CASES, LAYOUTS, SMALL, Case, Small
+from gpu_cases import CASES, LAYOUTS, SANITIZED, SMALL, Case, Small
 from project import ROOT
 
 STAGE_SECONDS = 465
@@ -313,9 +313,7 @@ class GpuCheck:
 
     def sanitizer(self) -> None:
         """compute-sanitizer on tiny runs"""
-        runs = [("memcheck", case, "bf16") for case in SMALL]
-        runs += [("memcheck", SMALL[1], "fp8"), ("racecheck", SMALL[0], "fp8")]
-        for tool, case, precision in runs:
+        for tool, case, precision in SANITIZED:
             work = partial(self.sanitized, tool, case, precision)
             self.checks.check(f"{tool}, {case.name} {precision}", work)
 

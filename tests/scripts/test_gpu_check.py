@@ -10,7 +10,7 @@ from harness import BINARY, LOCAL_RANKS
 
 import gpu_check
 from checklist import FAILED, MISSED, PASSED, SKIPPED, Checklist, Result
-from gpu_cases import CASES
+from gpu_cases import CASES, SANITIZED
 from project import ROOT
 
 
@@ -55,6 +55,11 @@ def test_it_carries_on_past_a_program_that_crashes(tmp_path):
     assert [row["stage"] for row in rows] == ["dense-7b", "dense-7b", "huge"]
     assert {row["status"] for row in rows} == {FAILED}
     assert rows[0]["note"] == "status 1: illegal address"
+
+
+def test_fp8_is_sanitized_with_and_without_masks():
+    in_fp8 = {case.recipe for _, case, precision in SANITIZED if precision == "fp8"}
+    assert in_fp8 >= {"maskllm", "pretrain"}
 
 
 def test_a_hang_is_stopped_and_a_spent_stage_starts_nothing(tmp_path):
