@@ -29,7 +29,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 out=$work/bundle
 mkdir -p "$out"/{bin,lib,mca,build/tests} "$(dirname "$archive")"
-tar -C "$root" -c --exclude __pycache__ scripts inputs tests/fixtures | tar -C "$out" -x
+tar -C "$root" -c --exclude __pycache__ scripts inputs requirements tests/fixtures |
+  tar -C "$out" -x
 
 # Each program starts through `run`, so that the bundled libraries reach no other program.
 for program in "${programs[@]}"; do

@@ -4,7 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 # An installed copy may be read-only, or shared.
-[[ -e $root/CMakeLists.txt ]] || venv=${XDG_CACHE_HOME:-$HOME/.cache}/llmtrain/venv
+[[ -e $root/CMakeLists.txt ]] || venv=${XDG_CACHE_HOME:-~/.cache}/llmtrain/venv
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -3,6 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
-python=python3
-[[ ! -x $venv/bin/python ]] || python=$venv/bin/python
+# Not $venv, which for a bundle is another installation's. A build alone puts no h5py in .venv.
+python=$root/.venv/bin/python
+"$python" -c 'import h5py' 2>/dev/null || python=python3
 exec "${PYTHON:-$python}" "$root/scripts/gpu_check.py" "$@"

@@ -3,7 +3,8 @@
 It carries on past a failure, and saves gpu-check.md, .jsonl and .log as it goes, in $OUT or else
 runs/gpu-check. The status is 1 if a check failed or a speed missed its target. Build everything
 first (cmake --build build), or run it from the archive that scripts/bundle.sh makes.
-$PYTHON (default: .venv's, else python3) needs h5py, and torch and transformers for the baselines.
+$PYTHON needs h5py, and torch and transformers for the baselines. It defaults to .venv's if that
+has h5py, else to python3.
 """
 
 import argparse

@@ -43,7 +43,27 @@ def test_two_ranks_run_from_the_bundle(tmp_path):
     subprocess.run(["tar", "-xf", archive], cwd=tmp_path, check=True)
     result, rows = rehearse(tmp_path / "bundle", tmp_path, "ranks")
     assert {row["status"] for row in rows} == {PASSED}, result.stdout + result.stderr
+    assert (tmp_path / "bundle/requirements/base.txt").is_file()
     assert f"{tmp_path}/bundle/build/mpirun" in (tmp_path / "gpu-check.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("environment", "has_h5py", "chosen"),
+    [(".venv", True, ".venv"), (".venv", False, "host"), ("cache/llmtrain/venv", True, "host")],
+)
+def test_only_its_own_environment_with_h5py_replaces_the_hosts_python(
+    tmp_path, environment, has_h5py, chosen
+):
+    """In a folder like the bundle's, which has no CMakeLists.txt."""
+    for folder, name, status in [(environment, "python", not has_h5py), ("host", "python3", 0)]:
+        python = tmp_path / folder / "bin" / name
+        python.parent.mkdir(parents=True)
+        python.write_text(f'#!/bin/sh\n[ "$1" != -c ] || exit {status:d}\necho {folder}\n')
+        python.chmod(0o755)
+    scripts = shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    variables = {"PATH": f"{tmp_path}/host/bin:{os.defpath}", "XDG_CACHE_HOME": tmp_path / "cache"}
+    printed = subprocess.check_output([scripts / "gpu-check.sh"], env=variables, text=True)
+    assert printed == f"{chosen}\n"
 
 
 def test_it_carries_on_past_a_program_that_crashes(tmp_path):

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -14,12 +15,18 @@ def run(script, argument, folder):
 
 
 @pytest.mark.parametrize(
-    "script", [*SHELL_SCRIPTS, "fetch.py", "bench.py", "report.py", "convert.py"]
+    "script", [*SHELL_SCRIPTS, "bench.py", "convert.py", "fetch.py", "render_chat.py", "report.py"]
 )
 def test_help_works_from_any_folder(script, tmp_path):
     result = run(script, "--help", tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
     assert len(result.stdout.splitlines()) > 2
+
+
+def test_a_copy_outside_the_project_needs_no_home(tmp_path):
+    scripts = shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    command, no_home = [scripts / "gpu-check.sh", "--help"], {"PATH": os.environ["PATH"]}
+    assert "stages:" in subprocess.check_output(command, env=no_home, text=True)
 
 
 @pytest.mark.parametrize("script", ["test.sh", "lint.sh", "local-slurm.sh", "bench.py"])
