@@ -1,10 +1,13 @@
-"""What the Python scripts share: the project's folder and its virtual environment."""
+"""What the Python scripts share: the project's folder and environment, and writing files."""
 
+import contextlib
 import importlib.util
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -28,3 +31,20 @@ def require(requirements: str, *modules: str) -> None:
     if not python:
         sys.exit(f"could not install requirements/{requirements}.txt")
     os.execve(python, [python, *sys.argv], {**os.environ, "LLMTRAIN_RESTARTED_FOR": requirements})
+
+
+@contextlib.contextmanager
+def written_whole(path: Path) -> Iterator[TextIO]:
+    """A text file that appears whole or not at all, so that it may be read at any moment."""
+    if path.exists() and not path.is_file():  # the rename would remove a device such as /dev/null
+        raise OSError(f"{path} is not a regular file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -17,10 +17,10 @@ import sys
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from conversations import Object, as_conversation, is_parquet, read_records
-from project import InputError, require
+from project import InputError, require, written_whole
 
 if TYPE_CHECKING:
     from chat_template import ChatTemplate, Sample
@@ -61,19 +61,6 @@ def show(sample: "Sample") -> None:
     print("".join(f"⟦{p}⟧" if i % 2 else p for i, p in enumerate(pieces_of(sample))))
 
 
-@contextlib.contextmanager
-def written_whole(path: Path) -> Iterator[TextIO]:
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def render_file(template: "ChatTemplate", args: argparse.Namespace) -> Iterator[list[Object]]:
     """The records made of each conversation."""
     shows, is_empty = args.show, True
@@ -100,7 +87,6 @@ def convert(template: "ChatTemplate", args: argparse.Namespace) -> None:
         raise InputError(f"{output}: cannot be replaced by the result; name a new file")
     if output.suffix.lower() not in (".jsonl", ".json", ".ndjson"):
         raise InputError(f"{output}: llmtrain would not read it as records; name it *.jsonl")
-    output.parent.mkdir(parents=True, exist_ok=True)
     conversations = samples = 0
     with written_whole(output) as file:
         for records in render_file(template, args):

@@ -1,18 +1,16 @@
 """Writes the page, the pictures and the CSV."""
 
 import base64
-import contextlib
 import csv
 import io
 import itertools
 import math
 import re
 import warnings
-from collections.abc import Iterator
 from html import escape
 from pathlib import Path
-from typing import TextIO
 
+from project import written_whole
 from reporting import summary
 from reporting.log import Run
 from reporting.plots import figures
@@ -31,19 +29,6 @@ img { width: 500px; max-width: 100% }
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """A file that appears whole, so that a browser may reload it at any moment."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def html_table(table: summary.Table) -> str:
     def row(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
@@ -59,7 +44,7 @@ def folded(title: str, table: summary.Table) -> str:
 
 def write_page(runs: list[Run], path: Path) -> None:
     title = escape(", ".join(run.name for run in runs))
-    with replacing(path) as page:
+    with written_whole(path) as page:
         page.write(
             '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">\n'
@@ -107,7 +92,7 @@ def write_csv(runs: list[Run], path: Path) -> None:
     """A row for each run and update, with a column for each series."""
     groups = ["train", "valid", "restarts", "tensors"]
     columns = list(dict.fromkeys(f"{g}/{n}" for g in groups for run in runs for n in run.names(g)))
-    with replacing(path) as file:
+    with written_whole(path) as file:
         writer = csv.writer(file)
         writer.writerow(["run", "step", *columns])
         place = {name: i for i, name in enumerate(columns)}

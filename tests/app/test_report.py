@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import os
 import re
 import shutil
 import subprocess
@@ -165,6 +166,13 @@ def test_a_live_run_is_reported_and_not_disturbed(job, report):
         assert "of 100000" in report(process.run_folder)
         (process.run_folder / "stop").touch()
         process.finish(STOPPED)
+
+
+@pytest.mark.parametrize("option", ["--csv", "--html"])
+def test_a_pipe_or_device_is_not_replaced(run, report, tmp_path, option):
+    os.mkfifo(tmp_path / "pipe")
+    assert "pipe is not a regular file" in report(run.path, option, "pipe", status=1)
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_what_is_no_log_is_refused(run, report, tmp_path):
