@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("LLMTRAIN", ROOT / "build/llmtrain")).resolve()
 MODELS = ROOT / "tests/fixtures/models"
 TOKENIZERS = ROOT / "tests/fixtures/tokenizers"
+PUBLIC_DATA = Path(os.environ.get("LLMTRAIN_TEST_DATA") or "/nonexistent")
 FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "mixtral"]
 RECIPES = ["maskllm", "pretrain", "lora", "speculator"]
 MODEL_RECIPES = RECIPES[:3]  # whose result is the decoder, changed
@@ -133,6 +134,12 @@ def read_arrays(path):
         names = []
         file.visit(names.append)
         return {name: file[name][()] for name in names if isinstance(file[name], h5py.Dataset)}
+
+
+def read_documents(dataset, column="tokens"):
+    """A column of a prepared dataset, as a list for each document."""
+    arrays = read_arrays(dataset)
+    return [part.tolist() for part in np.split(arrays[column], arrays["offsets"][1:-1])]
 
 
 def read_attributes(path, of="/"):

@@ -1,41 +1,31 @@
 """render_chat.py and `llmtrain prepare` against apply_chat_template and the library's offsets."""
 
 import json
-import os
 import random
 import sys
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
-from harness import Job, read_arrays, write_records
+from harness import PUBLIC_DATA, read_documents, write_records
 from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
 
 import render_chat
-from test_tokenizer import CONFIG, FIXTURES, VARIANTS, reference
+from test_tokenizer import FIXTURES, VARIANTS, dataset_of, reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DATA = Path(os.environ.get("LLMTRAIN_TEST_DATA", "/nonexistent"))
 ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
 def each_file(pattern):
-    files = [pytest.param(path, id=path.stem) for path in sorted(DATA.glob(pattern))]
+    files = [pytest.param(path, id=path.stem) for path in sorted(PUBLIC_DATA.glob(pattern))]
     return files or [pytest.param(None, marks=pytest.mark.skip(reason="no public test data"))]
 
 
 def prepare(folder, tokenizer, source):
     """The ids and the loss mask of each record."""
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    settings = {"run.recipe": "pretrain", "model.path": "config.json", "model.init": "random"}
-    data = {"data.files": source, "data.seq_len": 1, "data.split": 1}
-    Job(folder, settings | data | {"model.tokenizer": tokenizer}).call("prepare")
-    arrays = read_arrays(*folder.glob("datasets/*.h5"))
-    return [
-        (arrays["tokens"][begin:end].tolist(), arrays["loss_mask"][begin:end].tolist())
-        for begin, end in pairwise(arrays["offsets"])
-    ]
+    dataset = dataset_of(folder, source, tokenizer)
+    return list(zip(read_documents(dataset), read_documents(dataset, "loss_mask"), strict=True))
 
 
 def overlaps(offsets, spans):

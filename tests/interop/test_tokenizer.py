@@ -1,20 +1,15 @@
 """`llmtrain prepare` against the live `tokenizers` library."""
 
 import json
-import os
 import random
 import runpy
-import subprocess
-from itertools import pairwise
 from pathlib import Path
 
-import h5py
 import pytest
+from harness import PUBLIC_DATA, ROOT, Job, read_documents, write_records
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-ROOT = Path(__file__).resolve().parents[2]
-BINARY = Path(os.environ.get("LLMTRAIN", ROOT / "build/llmtrain")).resolve()
 FIXTURES = runpy.run_path(str(ROOT / "tests/fixtures/tokenizers/make_fixtures.py"))
 VARIANTS = FIXTURES["variants"]()
 END = 7
@@ -30,21 +25,15 @@ CONFIG = {
 }
 
 
-def prepare(folder, source):
-    """The documents that the binary makes of a source, as lists of ids."""
-    (folder / "model").mkdir(exist_ok=True)
+def dataset_of(folder, source, tokenizer="tokenizer.json"):
+    """The file that the binary makes of a source."""
+    (folder / "model").mkdir()
     (folder / "model/config.json").write_text(json.dumps(CONFIG))
-    cache = folder / f"{source}.cache"
-    (folder / "deck.in").write_text(
-        "&run recipe='pretrain' /\n"
-        "&model path='model/config.json', init='random', tokenizer='tokenizer.json' /\n"
-        f"&data files='{source}', cache='{cache.name}', seq_len=8 /\n"
-    )
-    subprocess.run([BINARY, "prepare", "deck.in"], cwd=folder, check=True, timeout=300)
-    (dataset,) = cache.glob("*.h5")
-    with h5py.File(dataset) as file:
-        tokens, offsets = file["tokens"][:].tolist(), file["offsets"][:].tolist()
-    return [tokens[begin:end] for begin, end in pairwise(offsets)]
+    settings = {"run.recipe": "pretrain", "model.path": "model/config.json", "model.init": "random"}
+    data = {"data.files": source, "data.seq_len": 1, "data.split": 1}
+    Job(folder, settings | data | {"model.tokenizer": tokenizer}).call("prepare")
+    (dataset,) = folder.glob("datasets/*.h5")
+    return dataset
 
 
 def reference(folder, tokenizer_json):
@@ -58,8 +47,8 @@ def reference(folder, tokenizer_json):
 def check_documents(folder, tokenizer, texts):
     # The frame keeps a text from being blank, or from bringing its own start or end token.
     texts = [f"{' ' * (i % 2)}x{text}x" for i, text in enumerate(texts)]
-    (folder / "x.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    for text, ids in zip(texts, prepare(folder, "x.jsonl"), strict=True):
+    write_records(folder / "x.jsonl", ({"text": text} for text in texts))
+    for text, ids in zip(texts, read_documents(dataset_of(folder, "x.jsonl")), strict=True):
         assert ids == [*tokenizer.encode(text).ids, END], ascii(text)
 
 
@@ -79,7 +68,7 @@ def random_texts(count):
 def published(request):
     if "/" in request.param:
         return Path(hf_hub_download(request.param, "tokenizer.json")).read_text("utf-8")
-    path = Path(os.environ.get("LLMTRAIN_TEST_DATA", ""), "tokenizer", request.param)
+    path = PUBLIC_DATA / "tokenizer" / request.param
     if not path.is_dir():
         pytest.skip("no public test data")
     return (path / "tokenizer.json").read_text("utf-8")
@@ -100,7 +89,7 @@ def test_text_file_in_pieces(tmp_path, published):
     text = "x" + FIXTURES["random_text"](random.Random(1), 400_000).replace("\r", "") + "x"
     text = text.replace("\0", "")
     (tmp_path / "x.txt").write_bytes(text.encode())
-    assert prepare(tmp_path, "x.txt") == [[*tokenizer.encode(text).ids, END]]
+    assert read_documents(dataset_of(tmp_path, "x.txt")) == [[*tokenizer.encode(text).ids, END]]
 
 
 @pytest.mark.parametrize("name", ["neox", "smollm2", "lowercase"])
