@@ -6,6 +6,8 @@ from harness import (
     EXPOSE_GRADIENT,
     FAMILIES,
     MODELS,
+    REFUSED,
+    STOPPED,
     VOCABULARY,
     as_stored,
     assert_agree,
@@ -59,7 +61,7 @@ class UnevenBatch:
         self.labels = np.eye(VOCABULARY)[IDS[1:]]
         share = settings.get("maskllm.distillation", 0)
         self.targets = (1 - share) * self.labels + share * predictions(self.base)
-        self.start = self.job.train("run.stop_at=0", into="start", status=75).arrays("value")
+        self.start = self.job.train("run.stop_at=0", into="start", status=STOPPED).arrays("value")
         self.whole = self.job.train(*EXPOSE_GRADIENT, into="whole")
 
     def model_of(self, values):
@@ -167,7 +169,7 @@ def test_whole_windows_predict_all_but_their_first_tokens(job, ranks):
         {"loss": loss, "perplexity": np.exp(loss), "tokens": 9 * 15}, rel=1e-5
     )
     write_ids(job.folder / "valid.jsonl", random_ids(15))
-    assert "nothing to score" in job.call("eval", status=2).stderr
+    assert "nothing to score" in job.call("eval", status=REFUSED).stderr
 
 
 def test_ranks_may_outnumber_the_rows(each_job):

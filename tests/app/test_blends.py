@@ -83,8 +83,16 @@ def test_training_weights_leave_the_held_out_shares_alone(job):
     assert second == pytest.approx(losses(MANY[481:]).mean(), rel=1e-5)
 
 
-def test_an_override_clears_the_keys_that_it_outdates(job):
+@pytest.mark.parametrize(
+    ("override", "cleared"),
+    [
+        ("data.valid_files=few.jsonl", {"valid_weights"}),
+        ("data.test_files=few.jsonl", {"test_weights"}),
+        ("data.mock=T", {"weights", "valid_weights", "test_weights"}),
+    ],
+)
+def test_an_override_clears_the_keys_that_it_outdates(job, override, cleared):
     job.set({"data.valid_files": BOTH, "data.valid_weights": [1, 1], "data.mask_end_loss": True})
     job.set({"data.test_files": BOTH, "data.test_weights": [1, 1]})
-    for override in ("data.valid_files=few.jsonl", "data.test_files=few.jsonl", "data.mock=T"):
-        assert override.split("=")[0][5:] in job.call("check", override).stdout
+    kept = re.findall(r"^  (\w*weights) = ", job.call("check", override).stdout, re.MULTILINE)
+    assert set(kept) == {"weights", "valid_weights", "test_weights"} - cleared

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from harness import (
+    REFUSED,
     STOPPED,
     TOKENIZERS,
     assert_same_losses,
@@ -101,7 +102,7 @@ def test_a_run_keeps_its_recipe(halfway, command):
 
 
 def test_an_allowed_change_cannot_reshape_the_state(halfway):
-    run = halfway.train("maskllm.n=1", "run.allow_change=maskllm.n", status=2)
+    run = halfway.train("maskllm.n=1", "run.allow_change=maskllm.n", status=REFUSED)
     assert "another model or pattern" in run.stderr
     assert run.saved_steps() == [3]
 

@@ -1,6 +1,5 @@
 """check, prepare, eval, keys, --help and --version, and the decks that come with the project."""
 
-import json
 import re
 import shlex
 import shutil
@@ -19,6 +18,7 @@ from harness import (
     random_ids,
     read_arrays,
     snapshot,
+    valid_ids,
     write_ids,
 )
 
@@ -30,7 +30,7 @@ BROKEN_MPI = {"OMPI_MCA_pml": "none-such"}
 
 def test_help_names_every_command():
     text = llmtrain("--help", env=BROKEN_MPI).stdout
-    for command in ("check", "prepare", "eval", "export", "keys"):
+    for command in ("check", "prepare", "eval", "generate", "export", "keys"):
         assert f"llmtrain {command} " in text
     assert llmtrain("eval", "--help").stdout == text
     assert llmtrain(status=REFUSED).stderr == text
@@ -157,7 +157,7 @@ def test_the_cache_may_lie_inside_the_run(job):
 
 
 def test_eval_scores_the_model_as_loaded_where_there_is_no_checkpoint(each_job):
-    ids = json.loads((each_job.folder / "valid.jsonl").read_text())["input_ids"]
+    ids = valid_ids(each_job)
     run = each_job.call("eval")
     assert "using the model as loaded" in run.stdout
     assert re.search(r"\nloss=\d\.\d{6} perplexity=\d+\.\d{4} tokens=149\n$", run.stdout)

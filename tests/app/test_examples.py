@@ -10,6 +10,7 @@ from harness import (
     MODELS,
     NO_LOSS,
     REFUSED,
+    STOPPED,
     Job,
     assert_agree,
     assert_identical,
@@ -106,7 +107,7 @@ def test_each_epoch_visits_every_example_in_a_new_order_and_a_restart_is_exact(t
     expected = sorted(losses_alone([record]).mean() for record in records)
     np.testing.assert_allclose([sorted(first), sorted(second)], [expected] * 2, rtol=1e-5)
     assert list(first.argsort()) != list(second.argsort())
-    job.train("run.stop_at=5", status=None)
+    job.train("run.stop_at=5", status=STOPPED)
     assert_same_run(job.train(), whole)
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harness import (
+    FINISHED,
     ROOT,
     STOPPED,
     assert_agree,
@@ -71,15 +72,13 @@ def peaks(run):
 
 def test_the_peak_is_just_under_the_plan_through_saves_restart_and_export(each_job, recipe):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
-    if recipe in (
-        "lora",
-        "speculator",
-    ):  # as much memory, so that the allowance for libraries stays a small part
+    if recipe in ("lora", "speculator"):
+        # As much memory as the others, so that the allowance for libraries stays a small part.
         sizes["num_hidden_layers"] = 16
     model = describe_model(each_job.folder / "wide", head_dim=64, **sizes)
     each_job.set({"model.path": model, "model.init": "random", "schedule.steps": 3})
     each_job.set({"validation.every": 1, "checkpoint.keep": 1})
-    for overrides, status in [(["run.stop_at=1"], STOPPED), (["checkpoint.every=2"], 0)]:
+    for overrides, status in [(["run.stop_at=1"], STOPPED), (["checkpoint.every=2"], FINISHED)]:
         with each_job.start(*overrides) as process:
             peak = process.peak_resident_bytes()
             plan = planned_bytes(process.finish(status).stdout)

@@ -8,6 +8,7 @@ import signal
 import pytest
 from harness import (
     FAILED,
+    FINISHED,
     ROOT,
     STOPPED,
     assert_identical,
@@ -89,7 +90,7 @@ def test_a_second_job_waits_and_takes_over_if_the_first_dies(job, prepared, firs
             )
             first.child.send_signal(first_ends_by)
             took_over = "tokenised earlier" in second.finish().stdout
-        first.finish(0 if first_ends_by == signal.SIGCONT else -signal.SIGKILL)
+        first.finish(FINISHED if first_ends_by == signal.SIGCONT else -signal.SIGKILL)
     assert took_over == (first_ends_by == signal.SIGKILL)
     assert_identical(dataset_of(job), prepared[1])
 
@@ -100,7 +101,10 @@ def test_preparation_obeys_a_stop_and_keeps_its_parts(job, prepared, command):
     stop.parent.mkdir(parents=True)
     with job.start(command=command, env={"LLMTRAIN_EVENTS": "events"}) as process:
         process.wait_until(lambda: parts_of(job))
-        process.child.send_signal(signal.SIGUSR1) if command else stop.touch()
+        if command:
+            process.child.send_signal(signal.SIGUSR1)
+        else:
+            stop.touch()
         process.suspend_ranks(seconds=1.1)  # a phase is not interrupted in its first second
         run = process.finish(STOPPED)
     cause = "by a signal" if command else "in the preparation of data by the stop file"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from harness import (
     MODELS,
+    REFUSED,
     STOPPED,
     assert_agree,
     assert_identical,
@@ -193,6 +194,6 @@ def test_a_run_of_no_updates_begins_anew_under_an_allowed_change(job):
 
 def test_a_singular_hessian_is_named_and_damping_mends_it(job):
     job.set({"schedule.steps": 0, "maskllm.calibration_rows": 1})
-    run = job.train("maskllm.damping=0", ranks=2, status=2)
+    run = job.train("maskllm.damping=0", ranks=2, status=REFUSED)
     assert_one_message(run, "layers.0.self_attn.q_proj", "is singular", "maskllm.damping")
     assert_masked(job.train().export, MODELS / "llama")

@@ -9,6 +9,7 @@ import pytest
 from harness import (
     FAMILIES,
     MODELS,
+    REFUSED,
     STOPPED,
     assert_agree,
     assert_identical,
@@ -247,7 +248,7 @@ def test_a_faulty_speculator_is_refused(job):
         ]
     ):
         folder = rewrite(export, job.folder / f"faulty{index}", change, **fields)
-        run = job.train(f"speculator.from={folder}", status=2)
+        run = job.train(f"speculator.from={folder}", status=REFUSED)
         assert naming in run.stderr
 
 
@@ -270,13 +271,14 @@ def test_what_cannot_work_is_refused_at_the_start(job, keys, naming, command):
 
 def test_a_row_needs_the_tokens_that_its_last_heads_predict(job):
     write_ids(job.folder / "train.jsonl", IDS[:-1])
-    assert "one row needs 20" in job.train(status=2).stderr
+    assert "one row needs 20" in job.train(status=REFUSED).stderr
 
 
 def test_a_length_in_epochs_divides_into_the_stages(job):
     job.set({"schedule.steps": None, "schedule.epochs": 3})
     assert job.train().log()["train/stage"].tolist() == [1] * 5 + [2] * 2
-    assert "only 7 updates" in job.train("speculator.stage1_steps=8", into="new", status=2).stderr
+    run = job.train("speculator.stage1_steps=8", into="new", status=REFUSED)
+    assert "only 7 updates" in run.stderr
 
 
 def test_the_defaults_fit_a_short_model(job):
