@@ -109,6 +109,10 @@ Dataset DatasetCache::open_given(const fs::path& path) {
     if (error.status() == ExitStatus::bad_input) throw;
     refuse("{}; make it again with 'llmtrain prepare'", error.what());
   }
+  if (dataset.is_for_tasks != fields_.keeps_all) {
+    refuse("{}: was {}prepared for the multitask recipe; give its records as the source",
+           path.string(), dataset.is_for_tasks ? "" : "not ");
+  }
   const bool can_compare =
       ranks_.is_root() && !dataset.tokenizer.empty() && has_tokenizer(vocabulary_);
   if (can_compare && dataset.tokenizer != tokenizer_of(&text_rules())) {

@@ -34,6 +34,7 @@ OpenDataset::OpenDataset(const std::filesystem::path& path, const io::Hdf5Reader
   if (file.has(dataset_file::continues)) continues_ = file.array(dataset_file::continues);
   if (!file.has(dataset_file::field_tags)) return;
   field_tags_ = file.array(dataset_file::field_tags);
+  description_.is_for_tasks = true;
   description_.dropped_characters = file.integer_attribute(dataset_file::dropped_characters);
 }
 

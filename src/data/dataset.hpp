@@ -38,6 +38,7 @@ struct Dataset {
   std::string tokenizer;    ///< that one's fingerprint; empty for ready-made ids
   Index megatron_type = 0;  ///< the index's code for the ids of a .bin; 0 for an HDF5 dataset
   Index dropped_characters = 0;
+  bool is_for_tasks = false;  ///< its documents are records' fields, without start and end tokens
 };
 
 /// The open file of a dataset.

@@ -119,7 +119,7 @@ std::string Record::field_names() const {
   for (const auto field : fields_) {
     if (!field.value.is_null()) names += fmt::format("{}{}", names.empty() ? "" : ", ", field.key);
   }
-  return names.empty() ? "none" : names.substr(0, most_letters);
+  return names.empty() ? "none" : fmt::format("{:.{}}", names, most_letters);
 }
 
 std::string_view Record::remedy() const {

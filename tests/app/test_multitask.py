@@ -291,3 +291,21 @@ def test_the_large_deck_fits_eight_gpus(job):
     run = llmtrain("check", deck, *paths, "--ranks", 8, "--gpu-gib", 80, cwd=job.folder)
     assert "9,620,422,656 parameters" in run.stdout
     assert "peak 2.236e-03" in run.stdout
+
+
+def test_a_factor_does_not_revive_a_source_that_the_deck_weights_zero(job):
+    write_tasks(job, {"copy": COPY, "sources": {"own.jsonl": 1}})
+    both = ["data.files=train.jsonl,own.jsonl"]
+    assert "task copy: " in job.call("prepare", *both).stdout
+    assert "the task copy gets no rows" in job.call("prepare", *both, "data.weights=1,0").stdout
+
+
+def test_a_prepared_dataset_serves_only_its_kind_of_recipe(job):
+    for_text = ["run.recipe=pretrain", f"model.path={MODELS / 'llama'}"]
+    for_tasks = ["run.recipe=multitask"]
+    write_records(job.folder / "texts.jsonl", [{"text": "ab cd " * 12}] * 40)
+    job.set({"data.files": "texts.jsonl", "data.valid_files": None, "data.split": 1})
+    for maker, reader, cause in [(for_tasks, for_text, "was"), (for_text, for_tasks, "was not")]:
+        dataset = re.search(r"^texts.jsonl: .* in (\S+)", job.call("prepare", *maker).stdout, re.M)
+        refused = job.call("prepare", *reader, f"data.files={dataset[1]}", status=REFUSED)
+        assert f"{cause} prepared for the multitask recipe" in refused.stderr

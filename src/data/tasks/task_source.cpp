@@ -61,9 +61,6 @@ class Sorter {
     const OpenDataset file(dataset.path);
     const std::vector<Index> offsets = file.offsets();
     const std::vector<Index> tags = file.field_tags();
-    if (tags.empty())
-      refuse("{}: was not prepared for tasks; give its records as the source",
-             dataset.path.string());
     std::vector<Field> record;
     for (std::size_t i = 0; i < tags.size(); ++i) {
       record.push_back(

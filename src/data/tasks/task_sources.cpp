@@ -92,10 +92,8 @@ std::vector<TaskSources::Weighted> TaskSources::training_sources(const TaskTable
     mixes.deck_rows += rows_of((*own.examples)[Share::train]);
   }
   for (const auto& [name, factor] : table.sources) {
-    const auto has_name = [&, &own = name](const TaskSource& s) { return s.source().name == own; };
-    if (!uses_files_ || std::ranges::any_of(of_deck_[Share::train], has_name)) continue;
+    if (!uses_files_ || factor == 0 || std::ranges::count(options_.files, name) > 0) continue;
     const SourceList list{"multitask.tasks", {&name, 1}};
-    if (factor == 0) continue;
     if (!added_.contains(name))
       added_.emplace(name, open(find_sources(list, schema_, ranks_).front(), name));
     TaskSource& source = added_.at(name);
