@@ -44,12 +44,23 @@ std::vector<Shard> levels_of(const ParallelOptions& options) {
 
 }  // namespace
 
-Layouts::Layouts(const Job& job, int ranks, int ranks_per_node)
+Layouts::Layouts(const Job& job, const Machine& machine, int ranks)
     : job_(job),
       config_(job.base().config()),
       ranks_(ranks),
-      ranks_per_node_(ranks_per_node),
+      ranks_per_node_(machine.ranks_per_node),
+      has_fp8_products_(machine.gpu && job.settings().run.precision == "fp8"),
       head_in_layers_(head_in_layers(job)) {}
+
+bool Layouts::suits_fp8(const model::Config& config, int slices) {
+  for (int part = 0; part < slices; ++part) {
+    const model::Config own = model::Slice(config, part, slices).applied_to(config);
+    for (const Index size : {own.width, own.query_width(), own.qkv_width(), own.mlp_width}) {
+      if (size % 16 != 0) return false;
+    }
+  }
+  return true;
+}
 
 void Layouts::check_keys(const ParallelOptions& options, const deck::Schema& schema) {
   const Index stages = options.pipeline.value_or(1);
@@ -103,6 +114,8 @@ std::optional<Layouts::Fault> Layouts::fault_of(const Layout& grid,
                                                 const ParallelOptions& options) const {
   if (const Index most = model::Slice::most_parts(config_); grid.tensor > most)
     return {{"tensor", fmt::format("each rank needs a head, and the model has {}", most)}};
+  if (has_fp8_products_ && !suits_fp8(config_, grid.tensor))
+    return {{"tensor", "FP8 needs each rank's part of a layer to be a multiple of 16"}};
   if (grid.expert > std::max<Index>(1, config_.experts.count))
     return {{"expert", fmt::format("the model has {} experts", config_.experts.count)}};
   if (grid.pipeline * options.interleave.value_or(1) > config_.layers) {

@@ -4,13 +4,18 @@
 
 #include "llmtrain/parallel/layout.hpp"
 #include "llmtrain/train/job.hpp"
+#include "train/machine.hpp"
 
 namespace llmtrain::train {
 
 /// The layouts among which the planner may choose.
 class Layouts {
  public:
-  Layouts(const Job& job, int ranks, int ranks_per_node);
+  /// On so many ranks of that machine's kind.
+  Layouts(const Job& job, const Machine& machine, int ranks);
+
+  /// Whether a GPU's FP8 products can take the layers of each of so many slices.
+  static bool suits_fp8(const model::Config& config, int slices);
 
   /// Refuses &parallel keys that contradict each other, whatever the ranks.
   static void check_keys(const ParallelOptions& options, const deck::Schema& schema);
@@ -40,6 +45,7 @@ class Layouts {
   const model::Config& config_;
   int ranks_;
   int ranks_per_node_;
+  bool has_fp8_products_;
   double head_in_layers_;
 };
 

@@ -193,9 +193,7 @@ class Planner {
 
   [[nodiscard]] std::string what_would_fit(const Plan& leanest) const {
     const int ranks = machine_.world.size();
-    const auto layouts_on = [&](int count) {
-      return Layouts(job_, count, machine_.ranks_per_node);
-    };
+    const auto layouts_on = [&](int count) { return Layouts(job_, machine_, count); };
     if (const auto plan = best(layouts_on(ranks).all(), false)) {
       return fmt::format(
           "it would fit with schedule.micro_batch = {}, memory.recompute = '{}' and memory.offload "
@@ -231,7 +229,13 @@ class Planner {
 
 Plan choose(const Job& job, const Machine& machine, Use use,
             std::optional<GeneratorShape> generated) {
-  const Layouts layouts(job, machine.world.size(), machine.ranks_per_node);
+  if (machine.gpu && job.settings().run.precision == "fp8" &&
+      !Layouts::suits_fp8(job.base().config(), 1)) {
+    job.schema().refuse(
+        "run.precision",
+        "a GPU's FP8 products need layer sizes that are multiples of 16; use 'bf16'");
+  }
+  const Layouts layouts(job, machine, machine.world.size());
   // A run's deck must also score and export on fewer ranks than it trains on.
   std::vector<Layout> allowed =
       use == Use::training || layouts.suit_deck() ? layouts.by_deck() : layouts.all();
@@ -254,15 +258,6 @@ device::BytesByUse count_whole_state(const Job& job, const Machine& machine, Use
 
 Plan make_plan(const Job& job, const Machine& machine, Use use) {
   if (use == Use::training) job.recipe().check_training(job.settings(), job.schema());
-  const auto unaligned = [](const model::Parameter& p) {
-    return p.role == model::Role::matrix && (p.rows % 16 != 0 || p.columns % 16 != 0);
-  };
-  if (machine.gpu && job.settings().run.precision == "fp8" &&
-      std::ranges::any_of(job.base().parameters().all, unaligned)) {
-    job.schema().refuse(
-        "run.precision",
-        "a GPU's FP8 products need layer sizes that are multiples of 16; use 'bf16'");
-  }
   return choose(job, machine, use, {});
 }
 

@@ -98,6 +98,17 @@ def test_check_refuses_what_cannot_fit_and_says_what_would(job):
     job.refused(*cluster, "--host-gib", 1, command="check", naming=["host memory"])
 
 
+def test_check_refuses_slices_that_a_gpus_fp8_cannot_multiply(job):
+    sizes = {"hidden_size": 80, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 40}
+    model = describe_model(job.folder / "model", intermediate_size=64, **sizes)
+    job.set({"model.path": model, "model.init": "random", "run.device": "auto"})
+    job.set({"run.precision": "fp8"})
+    gpus = ["--gpu-gib", 80, "--ranks", 2]
+    assert "layout: data 2" in job.call("check", *gpus).stdout
+    job.refused(*gpus, "parallel.tensor=2", command="check", naming=["FP8", "multiple of 16"])
+    job.call("check", *gpus, "parallel.tensor=2", "run.precision=bf16")
+
+
 def test_the_job_refuses_what_cannot_fit(job):
     model = describe_model(job.folder / "model", hidden_size=2**17, intermediate_size=2**20)
     job.refused(f"model.path={model}", "model.init=random", naming=["needs", "TiB"])
