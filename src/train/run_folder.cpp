@@ -126,7 +126,9 @@ void RunFolder::begin(Index step) const {
     fs::create_directories(path_ / "checkpoints");
     for (const fs::path& folder : {path_, path_ / "checkpoints"}) {
       for (const auto& entry : fs::directory_iterator(folder)) {
-        if (entry.path().extension() == ".partial") fs::remove_all(entry);
+        // This job's own roll call may be among them, with other ranks still answering it.
+        std::error_code stays;
+        if (entry.path().extension() == ".partial") fs::remove_all(entry, stays);
       }
     }
     // Later checkpoints did not load. They must not take the place of good ones in the rotation.
