@@ -86,15 +86,16 @@ deck::Deck Invocation::read_deck() const {
   return deck::Deck::read(deck_file, words);
 }
 
-std::string Invocation::command_to_score_other_text() const {
-  std::string text = "llmtrain eval " + shell_word(deck_file);
+std::string Invocation::next_step(bool trains_drafter) const {
+  std::string text = shell_word(deck_file);
   for (const std::string& word : overrides) {
     const std::string key = key_of(word);
     if (key != "data.valid_files" && key != "data.valid_weights" && key != "data.split" &&
         key != "data.mock")
       text += " " + shell_word(word);
   }
-  return text + " data.valid_files=FILE";
+  return trains_drafter ? "decode with it: llmtrain generate " + text + " generate.prompt=TEXT"
+                        : "score other text: llmtrain eval " + text + " data.valid_files=FILE";
 }
 
 std::variant<Invocation, std::string> parse_command_line(int argc, const char* const* argv) {

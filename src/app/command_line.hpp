@@ -20,8 +20,8 @@ struct Invocation {
 
   [[nodiscard]] deck::Deck read_deck() const;
 
-  /// An eval command for this run, quoted for a shell, with FILE standing for the text.
-  [[nodiscard]] std::string command_to_score_other_text() const;
+  /// What to do with this run once it is trained, as a command quoted for a shell.
+  [[nodiscard]] std::string next_step(bool trains_drafter) const;
 };
 
 /// Either what to do, or the text that --help or --version asks for.

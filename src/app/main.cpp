@@ -37,7 +37,7 @@ ExitStatus run_on_ranks(const Invocation& call) {
   world.agree([&] { job.emplace(call.read_deck(), recipes::all(), reads_data); });
   const parallel::StallWatch stalls(60 * job->settings().parallel.timeout_minutes, job->folder());
   if (call.command == Command::train)
-    return train::run_training(*job, world, call.command_to_score_other_text());
+    return train::run_training(*job, world, call.next_step(job->recipe().drafts()));
   if (call.command == Command::prepare) return train::run_preparation(*job, world);
   if (call.command == Command::eval) train::run_evaluation(*job, world);
   if (call.command == Command::generate) train::run_generation(*job, world);

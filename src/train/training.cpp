@@ -52,11 +52,11 @@ class Training {
     stepper_->print_summary();
   }
 
-  ExitStatus run(const std::string& eval_command) {
+  ExitStatus run(const std::string& next_step) {
     watch_.emplace(job_, world_, job_.folder());
     std::string cause;
     try {
-      cause = start() ? train_and_export(eval_command) : "";
+      cause = start() ? train_and_export(next_step) : "";
     } catch (const parallel::Interrupted& stop) {
       watch_->announce_stop(stop.what());
       watch_->obeyed(stop.what());
@@ -114,7 +114,7 @@ class Training {
   }
 
   /// Returns why it stopped early, or nothing at the end of the run.
-  std::string train_and_export(const std::string& eval_command) {
+  std::string train_and_export(const std::string& next_step) {
     for (; position_.step < updates_; advance()) {
       if (std::string cause = between_updates(); !cause.empty()) return cause;
     }
@@ -127,7 +127,7 @@ class Training {
                            [&](const auto& folder) { engine_->recipe->export_to(folder); });
     watch_->remove_stop_file();
     say("exported to {}", (folder_ / "export").string());
-    say("next, score other text: {}", eval_command);
+    say("next, {}", next_step);
     return {};
   }
 
@@ -351,14 +351,14 @@ class Training {
 }  // namespace
 
 ExitStatus run_training(Job& job, const parallel::Communicator& world,
-                        const std::string& eval_command) {
+                        const std::string& next_step) {
   if (job.settings().checkpoint.step && !job.settings().run.from) {
     job.schema().refuse("checkpoint.step",
                         "it applies to eval and export, and to run.from; training continues from "
                         "the newest checkpoint");
   }
   Training training(job, world);
-  if (!job.settings().run.benchmark) return training.run(eval_command);
+  if (!job.settings().run.benchmark) return training.run(next_step);
   training.benchmark();
   return ExitStatus::finished;
 }

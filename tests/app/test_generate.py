@@ -1,6 +1,7 @@
 """`llmtrain generate`, against greedy decoding without a cache by the numpy reference."""
 
 import json
+import shlex
 import shutil
 import string
 from pathlib import Path
@@ -14,6 +15,7 @@ from harness import (
     Job,
     copy_model,
     describe_model,
+    llmtrain,
     snapshot,
     tiny_job,
     write_records,
@@ -285,3 +287,13 @@ def test_a_model_tuned_on_eight_answers_stops_after_each(tmp_path):
     for record in records:
         run = job.call("generate", f"generate.prompt={record['prompt']}")
         assert (run.stdout, statistics(run)["stopped"]) == (record["completion"], "end_token")
+
+
+def test_the_command_suggested_after_training_a_speculator_decodes_with_it(tmp_path):
+    job, model = tiny_job(tmp_path, "speculator"), endless_model(tmp_path, "llama")
+    job.set({"model.path": model, "speculator.stage2_batch": 8})
+    suggestion = job.train(f"generate.tokens={TOKENS}").stdout.splitlines()[-1]
+    words = shlex.split(suggestion.split("llmtrain ")[1].replace("TEXT", PROMPT))
+    run = llmtrain(*words, cwd=job.folder)
+    assert run.stdout == greedy(model)
+    assert "acceptance" in statistics(run)

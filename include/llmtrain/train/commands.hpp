@@ -12,9 +12,9 @@ namespace llmtrain::train {
 void catch_warning_signal();
 
 /// Prepares the data, starts or restarts, trains, validates and exports. The job ends by
-/// suggesting `eval_command`.
+/// suggesting `next_step`.
 ExitStatus run_training(Job& job, const parallel::Communicator& world,
-                        const std::string& eval_command);
+                        const std::string& next_step);
 
 ExitStatus run_preparation(const Job& job, const parallel::Communicator& world);
 void run_evaluation(Job& job, const parallel::Communicator& world);
