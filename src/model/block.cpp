@@ -34,13 +34,17 @@ class Decoder::Block : Steps {
     if (ids_.router) {
       mixture().mix(branch_);
     } else {
-      const Tensor activated = live(decoder().activated_);
-      run(kernels::Activate{config().activation, live(slot_.mlp_in), activated});
-      drop_in_place(activated, activation_dropout(layer_));
-      linear({last.weight}, activated, branch_);
+      linear({last.weight}, activate(), branch_);
     }
     const Lease bias(pass().weights, last.bias);
     run(leave(DropoutSite::mlp_branch, *bias, middle_, stream(out)));
+  }
+
+  void show_inputs() const {
+    fill_slot();
+    if (!has_.mlp) return;
+    if (ids_.router) return mixture().mix(branch_);
+    pass().watcher(ids_.mlps.front().out.weight, activate());
   }
 
   void fill_slot() const {
@@ -78,6 +82,13 @@ class Decoder::Block : Steps {
 
  private:
   [[nodiscard]] Mixture mixture() const { return {*this, layer_, slot_}; }
+
+  [[nodiscard]] Tensor activate() const {
+    const Tensor activated = live(decoder().activated_);
+    run(kernels::Activate{config().activation, live(slot_.mlp_in), activated});
+    drop_in_place(activated, activation_dropout(layer_));
+    return activated;
+  }
 
   void mlp_backward(const Tensor& d_stream) const {
     const MlpParameters& mlp = ids_.mlps.front();
@@ -228,6 +239,10 @@ class Decoder::Block : Steps {
 
 void Decoder::block(const Pass& pass, Index layer, const BlockSlot& slot, Tensor out) const {
   Block(*this, pass, layer, slot).forward(out);
+}
+
+void Decoder::show_inputs(const Pass& pass, Index layer, const BlockSlot& slot) const {
+  Block(*this, pass, layer, slot).show_inputs();
 }
 
 void Decoder::recompute(const Pass& pass, Index layer, const BlockSlot& slot,

@@ -112,8 +112,9 @@ void BlockRunner::run(const data::Rows& data, Range rows, Tensor stream, Tensor 
   for_each_batch(data, rows, [&](Range tokens) {
     batch_.load(host_batch_);
     slot.input = stream.row_range(tokens);
-    decoder_.block({.batch = batch_, .weights = *this, .peers = alone_, .watcher = watcher}, layer_,
-                   slot, out ? out.row_range(tokens) : slot_.input);
+    const model::Pass pass{.batch = batch_, .weights = *this, .peers = alone_, .watcher = watcher};
+    if (!out) return decoder_.show_inputs(pass, layer_, slot);
+    decoder_.block(pass, layer_, slot, out.row_range(tokens));
   });
 }
 

@@ -107,6 +107,8 @@ class Decoder {
   /// Reads slot.input and fills the rest of the slot. `out` may be slot.input if no backward pass
   /// follows.
   void block(const Pass& pass, Index layer, const BlockSlot& slot, Tensor out) const;
+  /// The same, but only as far as the pass's watcher needs.
+  void show_inputs(const Pass& pass, Index layer, const BlockSlot& slot) const;
   /// Makes again, to the bit, what `level` did not keep in the slot.
   void recompute(const Pass& pass, Index layer, const BlockSlot& slot, Recompute level) const;
   /// Turns `d_stream` from the gradient of the output into that of the input, if anything below

@@ -21,7 +21,7 @@ class BlockRunner final : private model::Weights {
 
   // Of this rank alone, over full rows. `stream` and `out` have a row for each of their tokens.
   void embed(const data::Rows& data, Range rows, Tensor stream);
-  /// `out` may be `stream`, or left out.
+  /// `out` may be `stream`, or left out where only the watcher matters.
   void run(const data::Rows& data, Range rows, Tensor stream, Tensor out,
            const model::InputWatcher& watcher = {});
 

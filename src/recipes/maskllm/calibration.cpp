@@ -22,7 +22,8 @@ Calibration::Calibration(const train::Context& context, const Options& options,
       block_(context.rank, context.base, context.network.type(), seq_len_, memory) {
   const DType type = context.network.type();
   const Index tokens = rows_per_chunk_ * seq_len_;
-  const Index step = tile_size(context.device);
+  // Where only the diagonal is wanted, narrower tiles spend less on the rest.
+  const Index step = tile_size(context.device) / (off_diagonal ? 1 : 4);
   Index widest = 0;
   for (const model::ParameterId id : options.masked_ids()) {
     const model::Parameter& matrix = context.base.parameters()[id];
