@@ -1,5 +1,6 @@
 #include "llmtrain/kernels/matmul.hpp"
 
+#include "kernels/panels.hpp"
 #include "llmtrain/kernels/packed_weight.hpp"
 #include "support/on_device.hpp"
 
@@ -58,12 +59,22 @@ TEST_P(Products, AWideOneIsSharedAmongThreads) {
   EXPECT_LT(error(op.out, reference(op)), tolerance());
 }
 
+TEST_P(Products, ATallOneIsCutIntoBands) {
+  for (const bool flipped : {false, true}) {
+    const Matmul op{.left = factor(1301, 24, flipped),
+                    .right = factor(24, 40, false),
+                    .out = random(1301, 40, DType::f32),
+                    .accumulate = true};
+    const Matrix expected = reference(op);
+    device->run(op);
+    EXPECT_LT(error(op.out, expected), tolerance()) << flipped;
+  }
+}
+
 TEST_P(Products, APackedWeightServesAnyNumberOfTokens) {
-  const Index elements = packed_elements(type(), 131, 71);
-  if (elements == 0 || device->kind() != device::Kind::cpu)
-    GTEST_SKIP() << "nothing is packed here";
+  if (device->kind() != device::Kind::cpu) GTEST_SKIP() << "only the host packs weights";
   const Factor weight = factor(71, 131, true);
-  const Tensor packed = empty(elements, 1, type());
+  const Tensor packed = empty(packed_elements(type(), 131, 71), 1, type());
   pack_weight(weight.tensor, packed);
   for (const Index tokens : {1, 7, 300}) {
     for (const DType out_type : {type(), DType::f32}) {
@@ -75,6 +86,24 @@ TEST_P(Products, APackedWeightServesAnyNumberOfTokens) {
       device->run(op);
       EXPECT_LT(error(op.out, reference(op)), tolerance()) << tokens;
     }
+  }
+}
+
+TEST_P(Products, PanelsServeEveryGroupOfTokensAndThreads) {
+  if (device->kind() != device::Kind::cpu) GTEST_SKIP() << "only the host packs weights";
+  const Factor weight = factor(71, 35, true);
+  const Tensor panels = empty(3 * panel_width * 71, 1, type());
+  device::run_on_host(PackPanels{weight.tensor, panels});
+  for (Index tokens = 1; tokens <= 14; ++tokens) {
+    const Matmul op{.left = plain(random(tokens, 74, DType::f32).column_range({2, 73})),
+                    .right = weight,
+                    .out = random(tokens, 35, DType::f32),
+                    .scale = 0.5F,
+                    .accumulate = tokens % 2 == 0,
+                    .packed = panels};
+    const Matrix expected = reference(op);
+    device::run_on_host(PanelProduct{op, 1 + tokens % 5});
+    EXPECT_LT(error(op.out, expected), 1e-5) << tokens;
   }
 }
 

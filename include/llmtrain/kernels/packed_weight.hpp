@@ -7,7 +7,7 @@
 
 namespace llmtrain::kernels {
 
-/// The elements of the packed form of a weight, [out, in]; 0 if this processor has no use for one.
+/// The elements of the packed form of a weight, [out, in]; 0 if it would be no faster.
 Index packed_elements(DType type, Index rows, Index columns);
 
 void pack_weight(const Tensor& weight, const Tensor& packed);

@@ -7,13 +7,24 @@
 
 #include "device/address.hpp"
 #include "kernels/cpu/onednn_product.hpp"
+#include "kernels/panels.hpp"
 #include "llmtrain/device/host.hpp"
 #include "llmtrain/kernels/elementwise.hpp"
+#include "llmtrain/kernels/packed_weight.hpp"
 
 namespace llmtrain::kernels {
 namespace {
 
 using device::pointer_to;
+
+/// For more, oneDNN's copy of the weight costs less than its blocking saves.
+constexpr Index most_tokens_for_panels = 256;
+
+/// Whether packed weights have oneDNN's layout here, or else are panels.
+bool packs_in_blocks(DType type) {
+  static const bool fp32 = blocked_elements(DType::f32, 1024, 1024) > 0;
+  return type == DType::f32 ? fp32 : type == DType::bf16 && has_bf16_products();
+}
 
 void sgemm(const Matmul& op) {
   const Tensor& a = op.left.tensor;
@@ -28,6 +39,7 @@ void sgemm(const Matmul& op) {
 // With a transposed right factor, oneDNN's own division among threads is up to a fifth slower than
 // giving each thread a part of that factor to itself.
 void multiply_fp32(const Matmul& op) {
+  if (op.packed) return device::run_on_host(PanelProduct{op, device::host_threads()});
   const Index share = round_up(divide_up(op.out.columns, device::host_threads()), 48);
   if (!op.right.transposed || share < 256) return sgemm(op);
   device::parallel_for(op.out.columns, share, [&](Range columns, int /*worker*/) {
@@ -35,6 +47,20 @@ void multiply_fp32(const Matmul& op) {
     part.right.tensor = op.right.tensor.row_range(columns);
     part.out = op.out.column_range(columns);
     sgemm(part);
+  });
+}
+
+// On bands of rows that stay in a core's cache, oneDNN makes a weight's gradient a tenth faster.
+void multiply_bf16(const Matmul& op) {
+  const Index bands = round_up(divide_up(op.out.rows, 512), device::host_threads());
+  const Index height = round_up(divide_up(op.out.rows, bands), 32);
+  if (height < 128) return multiply_by_primitive(op);
+  device::parallel_for(op.out.rows, height, [&](Range rows, int /*worker*/) {
+    Matmul band = op;
+    const Tensor& left = op.left.tensor;
+    band.left.tensor = op.left.transposed ? left.column_range(rows) : left.row_range(rows);
+    band.out = op.out.row_range(rows);
+    multiply_by_primitive(band);
   });
 }
 
@@ -51,7 +77,7 @@ void multiply_widened(const Matmul& op) {
   for (const Tensor& scale : {op.left.scale, op.right.scale})
     wide.scale *= scale ? *pointer_to<float>(scale) : 1;
   wide.left.tensor = widened(op.left.tensor, copies[0], true);
-  wide.right.tensor = widened(op.right.tensor, copies[1], true);
+  if (!op.packed) wide.right.tensor = widened(op.right.tensor, copies[1], true);
   if (op.out.type == DType::f32) return multiply_fp32(wide);
   wide.out = widened(op.out, copies[2], op.accumulate);
   multiply_fp32(wide);
@@ -59,6 +85,16 @@ void multiply_widened(const Matmul& op) {
 }
 
 }  // namespace
+
+Index packed_elements(DType type, Index rows, Index columns) {
+  return packs_in_blocks(type) ? blocked_elements(type, rows, columns)
+                               : round_up(rows, panel_width) * columns;
+}
+
+void pack_weight(const Tensor& weight, const Tensor& packed) {
+  if (packs_in_blocks(weight.type)) return pack_in_blocks(weight, packed);
+  device::run_on_host(PackPanels{weight, packed});
+}
 
 // oneDNN chooses its own instructions.
 void Matmul::run(const device::Avx512Queue& /*queue*/) const { run(device::HostQueue{}); }
@@ -68,12 +104,16 @@ void Matmul::run(const device::HostQueue& /*queue*/) const {
   if (out.elements() == 0) return;
   Matmul one = *this;
   one.accumulate = accumulate || bias;
+  const bool in_blocks = packed && packs_in_blocks(packed.type);
+  if (!in_blocks && out.rows > most_tokens_for_panels) one.packed = {};
   for (Index i = 0; i < batch; ++i) {
     if (bias)
       device::run_on_host(
           Combine{.bias = bias, .addend = accumulate ? one.out : Tensor{}, .out = one.out});
-    if (packed || (left.tensor.type == DType::bf16 && has_bf16_products())) {
+    if (in_blocks) {
       multiply_by_primitive(one);
+    } else if (left.tensor.type == DType::bf16 && has_bf16_products()) {
+      multiply_bf16(one);
     } else if (left.tensor.type == DType::f32) {
       multiply_fp32(one);
     } else {

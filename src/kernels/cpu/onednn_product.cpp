@@ -6,7 +6,6 @@
 #include <dnnl.hpp>
 
 #include "device/address.hpp"
-#include "llmtrain/kernels/packed_weight.hpp"
 
 namespace llmtrain::kernels {
 namespace {
@@ -126,7 +125,7 @@ void multiply_by_primitive(const Matmul& op) {
   products.try_emplace(key, op).first->second.run(op);
 }
 
-Index packed_elements(DType type, Index rows, Index columns) {
+Index blocked_elements(DType type, Index rows, Index columns) {
   const bool is_multiplied = type == DType::f32 || (type == DType::bf16 && has_bf16_products());
   if (!is_multiplied || rows * columns == 0) return 0;
   const memory::desc layout = packed_layout(type, rows, columns);
@@ -136,7 +135,7 @@ Index packed_elements(DType type, Index rows, Index columns) {
   return static_cast<Index>(layout.get_size()) / size_of(type);
 }
 
-void pack_weight(const Tensor& weight, const Tensor& packed) {
+void pack_in_blocks(const Tensor& weight, const Tensor& packed) {
   memory from(describe(transposed(weight)), engine(), pointer_to<void>(weight));
   memory to(packed_layout(weight.type, weight.rows, weight.columns), engine(),
             pointer_to<void>(packed));

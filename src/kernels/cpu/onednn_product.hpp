@@ -10,4 +10,8 @@ bool has_bf16_products();
 /// weights.
 void multiply_by_primitive(const Matmul& op);
 
+/// The elements of a weight, [out, in], as that primitive packs it; 0 if it does not.
+Index blocked_elements(DType type, Index rows, Index columns);
+void pack_in_blocks(const Tensor& weight, const Tensor& packed);
+
 }  // namespace llmtrain::kernels

@@ -1,7 +1,6 @@
 #include "recipes/speculator/training.hpp"
 
 #include "llmtrain/core/console.hpp"
-#include "llmtrain/kernels/packed_weight.hpp"
 #include "recipes/speculator/lessons.hpp"
 #include "recipes/speculator/sample.hpp"
 #include "recipes/speculator/state.hpp"
@@ -15,11 +14,10 @@ std::string series_name(Index head, const char* what) {
 }
 
 /// Drafting is bound by reading the weights, and a guess need not be precise.
-DType type_of_heads(const train::Context& context, const Architecture& sizes) {
+DType type_of_heads(const train::Context& context) {
   const DType type = context.network.type();
   const bool halves = context.network.only_generates() && type == DType::f32 &&
-                      context.device.kind() == device::Kind::cpu &&
-                      kernels::packed_elements(DType::bf16, sizes.vocabulary, sizes.width) > 0;
+                      context.device.kind() == device::Kind::cpu;
   return halves ? DType::bf16 : type;
 }
 
@@ -35,8 +33,7 @@ class Training final : public train::Recipe {
   Training(const train::Context& context, const Options& options, const Architecture& sizes)
       : context_(context),
         options_(options),
-        heads_(context.device, sizes, type_of_heads(context, sizes),
-               positions_of_heads(context, options)),
+        heads_(context.device, sizes, type_of_heads(context), positions_of_heads(context, options)),
         state_(context, heads_) {
     if (context.network.only_generates()) {
       drafter_.emplace(context.device, heads_);
