@@ -59,18 +59,30 @@ class Timing:
     peak_gflops: float = 0.0
 
 
-def run(command: Sequence[str | Path], on_stderr: bool = False) -> str:
-    """Runs a command in the project's folder, and returns its last line of output."""
+def output_of(command: Sequence[str | Path], on_stderr: bool = False) -> str:
+    """Runs a command in the project's folder."""
     words = [str(word) for word in command]
     print(f"==> {shlex.join(words)}", file=sys.stderr, flush=True)
     result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         sys.exit(f"{result.stdout}{result.stderr}That command ended with {result.returncode}.")
-    return (result.stderr if on_stderr else result.stdout).rstrip().rpartition("\n")[2]
+    return result.stderr if on_stderr else result.stdout
+
+
+def run(command: Sequence[str | Path], on_stderr: bool = False) -> str:
+    """Returns the last line of output."""
+    return output_of(command, on_stderr).rstrip().rpartition("\n")[2]
 
 
 def figures_in(line: str) -> dict[str, str]:
     return dict(re.findall(r"(\w+)=(\S+)", line))
+
+
+def timing_in(line: str, program: str) -> Timing:
+    """`line` ends a run of llmtrain with run.benchmark."""
+    figures = figures_in(line)
+    names = ["tokens_per_second", "memory_gib", "gflops", "peak_gflops"]
+    return Timing(program, *(float(figures[name]) for name in names))
 
 
 def launcher(layout: str) -> tuple[str, list[str]]:
@@ -110,28 +122,22 @@ def time_llmtrain(
     with tempfile.TemporaryDirectory() as folder:
         deck = write_deck(Path(folder), recipe, shape)
         line = run([*words, deck, f"run.dir={folder}/run", *overrides])
-    figures = figures_in(line)
-    names = ["tokens_per_second", "memory_gib", "gflops", "peak_gflops"]
-    return Timing(program, *(float(figures[name]) for name in names))
+    return timing_in(line, program)
 
 
-def time_pytorch(case: str, shape: str, mode: str) -> list[Timing]:
-    peer = [
-        sys.executable,
-        str(ROOT / "scripts/torch_peer.py"),
-        case.partition("-")[0],
-        f"{SHAPES}/{shape}.json",
-    ]
+def time_pytorch(
+    case: str, config: Path, length: int, batches: Sequence[tuple[int, int]], bf16: bool = False
+) -> list[Timing]:
+    """Eager and compiled, at each of `batches`: the rows of a pass, and an update's passes."""
+    peer = [sys.executable, str(ROOT / "scripts/torch_peer.py"), case.partition("-")[0]]
+    peer += [str(config), f"--seq={length}", *(["--bf16"] if bf16 else [])]
     peer += ["--full-rows"] if case == "lora" else []
-    length = GENERATED if case == "speculator2" else seq_len_of(case)
-    peer += [f"--seq={length}", *(["--compile"] if mode == "compiled" else [])]
     timings = []
-    # Sixteen examples of mixed length have a few more tokens than four full rows.
-    batches = {"lora-mixed": [(ROWS, 4)], "speculator2": [(PROMPTS, 1)]}
-    for micro, passes in batches.get(case, [(1, ROWS), (ROWS, 1)]):
-        figures = json.loads(run([*peer, f"--micro={micro}", f"--accum={passes}"]))
-        program = f"PyTorch {mode}, micro-batch {micro}"
-        timings.append(Timing(program, figures["tokens_per_second"], figures["peak_gib"]))
+    for mode, flags in {"eager": [], "compiled": ["--compile"]}.items():
+        for micro, passes in batches:
+            figures = json.loads(run([*peer, *flags, f"--micro={micro}", f"--accum={passes}"]))
+            program = f"PyTorch {mode}, micro-batch {micro}"
+            timings.append(Timing(program, figures["tokens_per_second"], figures["peak_gib"]))
     return timings
 
 
@@ -186,7 +192,11 @@ def training_case(args: argparse.Namespace, case: str, shape: str) -> str:
         for suffix, overrides in variants_of(args, case).items()
         for program, launch in map(launcher, args.layouts)
     ]
-    peers = [row for mode in ("eager", "compiled") for row in time_pytorch(case, shape, mode)]
+    length = GENERATED if case == "speculator2" else seq_len_of(case)
+    # Sixteen examples of mixed length have a few more tokens than four full rows.
+    special = {"lora-mixed": [(ROWS, 4)], "speculator2": [(PROMPTS, 1)]}
+    batches = special.get(case, [(1, ROWS), (ROWS, 1)])
+    peers = time_pytorch(case, SHAPES / f"{shape}.json", length, batches)
     return training_table(f"{case}, {shape}", ours, peers)
 
 
@@ -213,6 +223,11 @@ def scaling_case(args: argparse.Namespace, shape: str) -> str:
     return table(f"scaling, {shape}", ["Layout", "Tokens/s", "Speed", "GiB"], rows)
 
 
+def calibration_seconds(output: str) -> float:
+    minutes, seconds = re.findall(r"^prior: .* in (?:(\d+)m)?([\d.]+)s$", output, re.MULTILINE)[0]
+    return 60 * int(minutes or 0) + float(seconds)
+
+
 def priors_case(args: argparse.Namespace, shape: str) -> str:
     model = fetch.download(REAL_MODELS[shape], fetch.CONFIG_FILES + fetch.WEIGHT_FILES)
     calibration = [f"--rows={args.calibration_rows}", f"--seq={SEQ_LEN}"]
@@ -224,12 +239,11 @@ def priors_case(args: argparse.Namespace, shape: str) -> str:
         overrides += [f"maskllm.prior={prior}", f"maskllm.calibration_rows={args.calibration_rows}"]
         with tempfile.TemporaryDirectory() as folder:
             deck = write_deck(Path(folder), "maskllm", shape)
-            start = time.perf_counter()
-            run([args.binary, deck, f"run.dir={folder}/run", "schedule.steps=0", *overrides])
-            seconds = time.perf_counter() - start
+            overrides += [f"run.dir={folder}/run", "schedule.steps=0"]
+            seconds = calibration_seconds(output_of([args.binary, deck, *overrides]))
         rows.append([prior, f"{baseline:.1f}", f"{seconds:.1f}", f"{baseline / seconds:.2f}x"])
     title = f"priors, {shape}, {args.calibration_rows} x {SEQ_LEN} tokens, in seconds"
-    columns = ["Prior", "PyTorch, pruning only", "llmtrain, whole command", "Speed"]
+    columns = ["Prior", "PyTorch", "llmtrain", "Speed"]
     return table(title, columns, rows)
 
 

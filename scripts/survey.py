@@ -16,83 +16,144 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from bench import CORES, figures_in, launcher, processor, run, table
+from bench import (
+    CORES,
+    Timing,
+    fastest,
+    launcher,
+    processor,
+    run,
+    table,
+    time_pytorch,
+    timing_in,
+)
 from checkpoint_speed import time_dd
+from gpu_cases import PUBLISHED_WORK
 from project import ROOT, require
 
-VOCABULARY = 16001
+VOCABULARY, ROWS, SEQ_LEN = 16001, 4, 512
 DECK = f"""
 &run      recipe = 'pretrain', device = 'cpu', precision = 'fp32' /
 &model    family = 'llama', vocabulary = {VOCABULARY}, width = 640, heads = 10, layers = 6,
           positions = 8192, dropout = 0 /
-&data     mock = T, seq_len = 512 /
-&schedule steps = 4, global_batch = 4 /
+&data     mock = T, seq_len = {SEQ_LEN} /
+&schedule steps = 6, global_batch = {ROWS} /
 """
-FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "mixtral"]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What llmtrain and PyTorch both do."""
+
+    recipe: str = "pretrain"  # by PyTorch's name for it
+    model: tuple[str, ...] = ()
+    rows: int = ROWS
+    seq_len: int = SEQ_LEN
+    bf16: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    work: Work = Work()
+    keys: tuple[str, ...] = ()
+    has_peer: bool = True
+
+    def overrides(self) -> list[str]:
+        sizes = [f"schedule.global_batch={self.work.rows}", f"data.seq_len={self.work.seq_len}"]
+        return [*self.work.model, *sizes, *self.keys]
+
+
+def family(name: str) -> Work:
+    return Work(model=(f"model.family={name}",))
+
+
+def sized(width: int, heads: int, layers: int) -> Work:
+    return Work(model=(f"model.width={width}", f"model.heads={heads}", f"model.layers={layers}"))
+
+
+def alone(*keys: str) -> Case:
+    return Case(keys=keys, has_peer=False)
+
+
+OTHER_FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "mistral", "qwen2", "qwen3", "mixtral"]
 TRAINING = {
-    "families": {family: [f"model.family={family}"] for family in FAMILIES},
+    "families": {"llama": Case()} | {name: Case(family(name)) for name in OTHER_FAMILIES},
     "rows": {
-        f"rows of {length}": [f"data.seq_len={length}", f"schedule.global_batch={rows}"]
+        f"rows of {length}": Case(Work(rows=rows, seq_len=length))
         for length, rows in [(64, 32), (256, 8), (2048, 1), (8192, 1)]
     },
     "widths": {
-        f"width {width}": [f"model.width={width}", f"model.heads={heads}", f"model.layers={layers}"]
-        for width, heads, layers in [(128, 4, 6), (320, 5, 6), (2048, 16, 2)]
+        f"width {sizes[0]}": Case(sized(*sizes))
+        for sizes in [(128, 4, 6), (320, 5, 6), (2048, 16, 2)]
     },
-    "precisions": {name: [f"run.precision={name}"] for name in ["bf16", "fp16", "fp8"]},
+    "precisions": {
+        "bf16": Case(Work(bf16=True), ("run.precision=bf16",)),
+        "fp16": alone("run.precision=fp16"),
+        "fp8": alone("run.precision=fp8"),
+    },
+    "recipes": {
+        "MaskLLM, as published": Case(Work("maskllm"), ("run.recipe=maskllm", *PUBLISHED_WORK)),
+        "MaskLLM, defaults": alone("run.recipe=maskllm", "maskllm.prior=magnitude"),
+        "LoRA": Case(Work("lora"), ("run.recipe=lora",)),
+        "speculator, stage 1": Case(
+            Work("speculator1"), ("run.recipe=speculator", "speculator.stage1_steps=6")
+        ),
+    },
     "options": {
-        "Muon": ["optimizer.kind=muon"],
-        "dropout": ["model.dropout=0.1"],
-        "recomputed blocks": ["memory.recompute=block"],
-        "LoRA": ["run.recipe=lora"],
-        "MaskLLM, defaults": ["run.recipe=maskllm", "maskllm.prior=magnitude"],
+        "Muon": alone("optimizer.kind=muon"),
+        "dropout": alone("model.dropout=0.1"),
+        "recomputed blocks": alone("memory.recompute=block"),
     },
     "ranks": {
-        name: [f"parallel.{key}"]
-        for name, key in {
-            "data": "tensor=1",
-            "fully sharded": "shard=full",
-            "tensor": f"tensor={CORES}",
-            "pipeline": f"pipeline={CORES}",
-            "context": f"context={CORES}",
-        }.items()
-    }
-    | {"expert": [f"parallel.expert={CORES}", "model.family=mixtral"]},
+        "data": Case(keys=("parallel.tensor=1",)),
+        "fully sharded": Case(keys=("parallel.shard=full",)),
+        "tensor": Case(keys=(f"parallel.tensor={CORES}",)),
+        "pipeline": Case(keys=(f"parallel.pipeline={CORES}",)),
+        "context": Case(keys=(f"parallel.context={CORES}",)),
+        "expert": Case(family("mixtral"), (f"parallel.expert={CORES}",)),
+    },
 }
-WITH_A_PEER = ["families", "rows", "widths"]
 TABLES = [*TRAINING, "commands"]
 
 
 class Survey:
-    def __init__(self, binary: Path, folder: Path) -> None:
+    def __init__(self, binary: Path, folder: Path, with_pytorch: bool) -> None:
         self.binary, self.folder, self.deck = binary, folder, folder / "survey.in"
+        self.with_pytorch = with_pytorch
+        self.baselines: dict[Work, Timing] = {}
         self.deck.write_text(DECK)
 
-    def pytorch_speed(self, keys: Sequence[str]) -> float:
-        """On the configuration that llmtrain exports for these keys."""
-        sizes = {"data.seq_len": "512", "schedule.global_batch": "4"}
-        sizes |= dict(key.split("=") for key in keys)
-        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-            run([self.binary, self.deck, *keys, "schedule.steps=0", f"run.dir={folder}"])
-            peer = [sys.executable, f"{ROOT}/scripts/torch_peer.py", "pretrain"]
-            peer += [f"{folder}/export/config.json", f"--seq={sizes['data.seq_len']}"]
-            peer += [f"--micro={sizes['schedule.global_batch']}", "--accum=1"]
-            lines = [run(peer), run([*peer, "--compile"])]
-        return max(float(json.loads(line)["tokens_per_second"]) for line in lines)
+    def baseline(self, work: Work) -> Timing:
+        """PyTorch takes the rows in one pass, and the configuration that llmtrain exports."""
+        if work not in self.baselines:
+            with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+                run([self.binary, self.deck, *work.model, "schedule.steps=0", f"run.dir={folder}"])
+                config = Path(folder, "export/config.json")
+                both = time_pytorch(work.recipe, config, work.seq_len, [(work.rows, 1)], work.bf16)
+            self.baselines[work] = fastest(both)
+        return self.baselines[work]
 
-    def training(self, name: str, with_peer: bool) -> str:
-        launch = launcher("ranks" if name == "ranks" else "threads")[1]
+    def time_case(self, case: Case, layout: str = "threads") -> Timing:
+        program, launch = launcher(layout)
+        line = run([*launch, self.binary, self.deck, *case.overrides(), "run.benchmark=T"])
+        return timing_in(line, program)
+
+    def training(self, name: str) -> str:
         rows = []
-        for case, keys in TRAINING[name].items():
-            line = run([*launch, self.binary, self.deck, *keys, "run.benchmark=T"])
-            figures = {key: float(value) for key, value in figures_in(line).items()}
-            speed, share = figures["tokens_per_second"], figures["gflops"] / figures["peak_gflops"]
-            ratio = f"{speed / self.pytorch_speed(keys):.2f}x" if with_peer else ""
-            rows.append([case, f"{speed:,.0f}", f"{share:.0%}", ratio, f"{figures['memory_gib']}"])
-        return table(name, ["Case", "Tokens/s", "Share of the product rate", "Speed", "GiB"], rows)
+        for title, case in TRAINING[name].items():
+            ours = self.time_case(case, "ranks" if name == "ranks" else "threads")
+            row = [title, f"{ours.tokens_per_second:,.0f}", f"{ours.gflops / ours.peak_gflops:.0%}"]
+            row += [f"{ours.memory_gib:.2f}", "", ""]
+            if self.with_pytorch and case.has_peer:
+                peer = self.baseline(case.work)
+                row[-2] = f"{ours.tokens_per_second / peer.tokens_per_second:.2f}x"
+                row[-1] = f"{ours.memory_gib / peer.memory_gib:.2f}x"
+            rows.append(row)
+        columns = ["Case", "Tokens/s", "Share of the product rate", "GiB", "Speed", "Memory"]
+        return table(name, columns, rows)
 
     def measure(self, *words: str | Path) -> tuple[float, float]:
         """The seconds and peak GiB of a command."""
@@ -148,7 +209,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}")
-    parser.add_argument("--pytorch", action="store_true", help=f"for {', '.join(WITH_A_PEER)}")
+    parser.add_argument("--pytorch", action="store_true", help="where it does the same work")
     parser.add_argument("--binary", type=Path, default=ROOT / "build/llmtrain")
     args = parser.parse_args()
     if unknown := set(args.tables) - set(TABLES):
@@ -157,11 +218,9 @@ def main() -> None:
         require("interop", "torch", "transformers")
     print(f"{CORES} cores of {processor()}\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        survey = Survey(args.binary.resolve(), Path(folder))
+        survey = Survey(args.binary.resolve(), Path(folder), args.pytorch)
         for name in args.tables or TABLES:
-            with_peer = args.pytorch and name in WITH_A_PEER
-            text = survey.commands() if name == "commands" else survey.training(name, with_peer)
-            print(text, flush=True)
+            print(survey.commands() if name == "commands" else survey.training(name), flush=True)
 
 
 if __name__ == "__main__":
