@@ -7,6 +7,7 @@
 
 #include "llmtrain/core/console.hpp"
 #include "llmtrain/core/hash.hpp"
+#include "llmtrain/kernels/elementwise.hpp"
 
 namespace llmtrain::train {
 namespace {
@@ -39,6 +40,8 @@ std::uint64_t hash_rows(const StateArray& array, Range rows, std::span<const std
 /// Returns this rank's part of the checksum.
 std::uint64_t read_rows(const io::Hdf5Array& stored, const StateArray& array,
                         const device::Device& device) {
+  // New pages cost more than reading does, and HDF5 would take them all on one thread.
+  if (device.kind() == device::Kind::cpu) device.run(kernels::Fill{array.values});
   std::uint64_t checksum = 0;
   std::vector<float> wide;
   for_each_piece(array, [&](Range rows, const Tensor& piece) {
