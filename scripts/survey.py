@@ -78,6 +78,8 @@ def alone(*keys: str) -> Case:
     return Case(keys=keys, has_peer=False)
 
 
+# Without them, PyTorch's bf16 is no baseline worth the wait.
+HAS_BF16_PRODUCTS = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 OTHER_FAMILIES = ["gpt2", "gpt_bigcode", "gpt_neox", "mistral", "qwen2", "qwen3", "mixtral"]
 TRAINING = {
     "families": {"llama": Case()} | {name: Case(family(name)) for name in OTHER_FAMILIES},
@@ -90,7 +92,7 @@ TRAINING = {
         for sizes in [(128, 4, 6), (320, 5, 6), (2048, 16, 2)]
     },
     "precisions": {
-        "bf16": Case(Work(bf16=True), ("run.precision=bf16",)),
+        "bf16": Case(Work(bf16=True), ("run.precision=bf16",), has_peer=HAS_BF16_PRODUCTS),
         "fp16": alone("run.precision=fp16"),
         "fp8": alone("run.precision=fp8"),
     },
