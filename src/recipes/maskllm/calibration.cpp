@@ -10,6 +10,8 @@ namespace {
 
 /// Enough for a product to take far longer than adding it to the sum.
 constexpr Index tokens_per_chunk = 2048;
+/// Rows that are whole pages apart compete for a few cache sets, which halves a tile's speed.
+constexpr Index row_padding = 16;
 
 }  // namespace
 
@@ -28,7 +30,8 @@ Calibration::Calibration(const train::Context& context, const Options& options,
   for (const model::ParameterId id : options.masked_ids()) {
     const model::Parameter& matrix = context.base.parameters()[id];
     if (inputs_.contains(site_of(matrix))) continue;
-    inputs_[site_of(matrix)].values = memory.take(type, tokens, matrix.columns);
+    inputs_[site_of(matrix)].values =
+        memory.take(type, tokens, matrix.columns + row_padding).column_range({0, matrix.columns});
     widest = std::max(widest, std::min(step, matrix.columns));
     Range{0, matrix.columns}.for_each_piece(step, [&](Range rows) {
       const Range columns{rows.begin, off_diagonal ? matrix.columns : rows.end};
