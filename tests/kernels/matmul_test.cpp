@@ -59,18 +59,6 @@ TEST_P(Products, AWideOneIsSharedAmongThreads) {
   EXPECT_LT(error(op.out, reference(op)), tolerance());
 }
 
-TEST_P(Products, ATallOneIsCutIntoBands) {
-  for (const bool flipped : {false, true}) {
-    const Matmul op{.left = factor(1301, 24, flipped),
-                    .right = factor(24, 40, false),
-                    .out = random(1301, 40, DType::f32),
-                    .accumulate = true};
-    const Matrix expected = reference(op);
-    device->run(op);
-    EXPECT_LT(error(op.out, expected), tolerance()) << flipped;
-  }
-}
-
 TEST_P(Products, APackedWeightServesAnyNumberOfTokens) {
   if (device->kind() != device::Kind::cpu) GTEST_SKIP() << "only the host packs weights";
   const Factor weight = factor(71, 131, true);

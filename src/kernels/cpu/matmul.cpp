@@ -50,20 +50,6 @@ void multiply_fp32(const Matmul& op) {
   });
 }
 
-// On bands of rows that stay in a core's cache, oneDNN makes a weight's gradient a tenth faster.
-void multiply_bf16(const Matmul& op) {
-  const Index bands = round_up(divide_up(op.out.rows, 512), device::host_threads());
-  const Index height = round_up(divide_up(op.out.rows, bands), 32);
-  if (height < 128) return multiply_by_primitive(op);
-  device::parallel_for(op.out.rows, height, [&](Range rows, int /*worker*/) {
-    Matmul band = op;
-    const Tensor& left = op.left.tensor;
-    band.left.tensor = op.left.transposed ? left.column_range(rows) : left.row_range(rows);
-    band.out = op.out.row_range(rows);
-    multiply_by_primitive(band);
-  });
-}
-
 /// For types that this processor cannot multiply: the same sums, from fp32 copies.
 void multiply_widened(const Matmul& op) {
   thread_local std::array<std::vector<float>, 3> copies;
@@ -110,10 +96,8 @@ void Matmul::run(const device::HostQueue& /*queue*/) const {
     if (bias)
       device::run_on_host(
           Combine{.bias = bias, .addend = accumulate ? one.out : Tensor{}, .out = one.out});
-    if (in_blocks) {
+    if (in_blocks || (left.tensor.type == DType::bf16 && has_bf16_products())) {
       multiply_by_primitive(one);
-    } else if (left.tensor.type == DType::bf16 && has_bf16_products()) {
-      multiply_bf16(one);
     } else if (left.tensor.type == DType::f32) {
       multiply_fp32(one);
     } else {
