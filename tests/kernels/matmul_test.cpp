@@ -60,9 +60,11 @@ TEST_P(Products, AWideOneIsSharedAmongThreads) {
 }
 
 TEST_P(Products, APackedWeightServesAnyNumberOfTokens) {
-  if (device->kind() != device::Kind::cpu) GTEST_SKIP() << "only the host packs weights";
+  const Index elements = packed_elements(type(), 131, 71);
+  if (elements == 0 || device->kind() != device::Kind::cpu)
+    GTEST_SKIP() << "nothing is packed here";
   const Factor weight = factor(71, 131, true);
-  const Tensor packed = empty(packed_elements(type(), 131, 71), 1, type());
+  const Tensor packed = empty(elements, 1, type());
   pack_weight(weight.tensor, packed);
   for (const Index tokens : {1, 7, 300}) {
     for (const DType out_type : {type(), DType::f32}) {

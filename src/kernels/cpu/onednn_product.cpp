@@ -126,8 +126,7 @@ void multiply_by_primitive(const Matmul& op) {
 }
 
 Index blocked_elements(DType type, Index rows, Index columns) {
-  const bool is_multiplied = type == DType::f32 || (type == DType::bf16 && has_bf16_products());
-  if (!is_multiplied || rows * columns == 0) return 0;
+  if (rows * columns == 0) return 0;
   const memory::desc layout = packed_layout(type, rows, columns);
   for (const auto tag : {memory::format_tag::ab, memory::format_tag::ba}) {
     if (layout == memory::desc({columns, rows}, type_of(type), tag)) return 0;

@@ -11,6 +11,7 @@ bool has_bf16_products();
 void multiply_by_primitive(const Matmul& op);
 
 /// The elements of a weight, [out, in], as that primitive packs it; 0 if it does not.
+/// The primitive must take the type.
 Index blocked_elements(DType type, Index rows, Index columns);
 void pack_in_blocks(const Tensor& weight, const Tensor& packed);
 
